@@ -1,0 +1,1 @@
+"""Timings beside PyTorch, and the papers' tables. Each runs as `python -m benchmarks.NAME`."""

@@ -1,0 +1,1 @@
+"""The networks and methods in plain PyTorch: the tests' oracle and the benchmarks' baseline."""

@@ -1,0 +1,1 @@
+"""Frozen networks: their definitions, fast convolutions, loading and training."""

@@ -1,0 +1,98 @@
+"""A network's operations for inference and probing: norms folded, and work kept in cache."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array
+
+from advprob_jax.classifiers.convolution import FrozenConvolution
+from advprob_jax.classifiers.layers import NORM_EPSILON, Maps, Operations, Stage, Unit, units_of
+from advprob_jax.classifiers.planar import Planar
+from advprob_jax.runtime.hardware import Hardware
+
+Convolve = Callable[[FrozenConvolution, Maps], Maps]
+
+
+def in_float32(convolution: FrozenConvolution, x: Maps) -> Maps:
+    return convolution(x, jnp.float32, jnp.float32)
+
+
+class Folded(NamedTuple):
+    """A unit whose norm has become a bias, and a scale that went into the kernel if it could."""
+
+    convolution: FrozenConvolution | None
+    scale: Array | None
+    bias: Array | None
+
+
+def fold(unit: Unit, hardware: Hardware) -> Folded:
+    arrays = {name: np.asarray(array) for name, array in unit.arrays().items()}
+    if "scale" not in arrays:
+        return Folded(FrozenConvolution(arrays["kernel"], unit.stride, hardware), None, None)
+    scale = arrays["scale"] / np.sqrt(arrays["variance"] + NORM_EPSILON)
+    bias = jax.device_put(arrays["bias"] - arrays["mean"] * scale)
+    if "kernel" not in arrays:
+        return Folded(None, jax.device_put(scale), bias)
+    return Folded(FrozenConvolution(arrays["kernel"] * scale, unit.stride, hardware), None, bias)
+
+
+@dataclass(frozen=True)
+class Frozen(Operations):
+    units: dict[str, Folded]
+    hardware: Hardware
+    convolve: Convolve = in_float32
+
+    def __call__(self, unit: Unit, x: Maps) -> Maps:
+        convolution, scale, bias = self.units[unit.name]
+        if convolution is not None:
+            x = self.convolve(convolution, x)
+        if scale is not None:
+            x = x * scale[None, None, None]
+        return x if bias is None else x + bias[None, None, None]
+
+    def chain(self, stages: Sequence[Stage], x: Maps) -> list[Maps]:
+        """On a CPU, nest one loop per stage, so that each works on as many images as suits it.
+
+        Early stages have large maps and small kernels, and are fastest on an image or two that
+        stay in cache. Late stages are the opposite, and need many images per fetch of a kernel.
+        """
+        if not self.hardware.is_cpu or not stages:
+            return super().chain(stages, x)
+
+        def run(x: Maps) -> list[Maps]:
+            outputs = self.chain(stages[:-1], x)
+            return [*outputs, stages[-1](outputs[-1] if outputs else x, self)]
+
+        most = self.micro_batch(stages, x.shape[1] * x.shape[2])
+        size = max(size for size in range(1, min(most, len(x)) + 1) if len(x) % size == 0)
+        if size == len(x):
+            return run(x)
+        outputs = lax.map(run, x.reshape(-1, size, *x.shape[1:]))
+        return [y.reshape(len(x), *y.shape[2:]) for y in outputs]
+
+    def for_dense_block(self, x: Maps, growth: int) -> Operations:
+        n, height, width, _ = x.shape
+        is_narrow = self.hardware.is_cpu and growth < 2 * self.hardware.lanes
+        if (
+            is_narrow
+            and height % 4 == width % 4 == 0
+            and n * height * width >= 16 * self.hardware.lanes
+        ):
+            return Planar(self.units, (n, height // 4, width // 4))
+        return self
+
+    def micro_batch(self, stages: Sequence[Stage], pixels: int) -> int:
+        """Return how many images of so many pixels the last of `stages` should take at once."""
+        kernels = [u.arrays()["kernel"] for u in units_of(stages[-1]) if "kernel" in u.arrays()]
+        # Enough pixels to be worth fetching the widest kernel for, and no fewer than fit in cache
+        # at 256 channels.
+        width = math.isqrt(max(kernel.size for kernel in kernels) // 9)
+        wanted = max(4 * width, self.hardware.cache_bytes // (4 * 256))
+        pixels //= (math.prod(stage.shrink for stage in stages) // stages[-1].late_shrink) ** 2
+        return max(1, wanted // max(1, pixels))
