@@ -1,0 +1,1 @@
+"""Objectives, the fused probing step and the attacks."""
