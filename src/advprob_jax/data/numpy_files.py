@@ -4,7 +4,7 @@ import io
 import math
 import struct
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 from numpy.lib import format as npy
@@ -14,6 +14,7 @@ from advprob_jax.data.source import Source
 from advprob_jax.data.spool import Spool
 from advprob_jax.errors import InputError
 from advprob_jax.runtime.locations import Location
+from advprob_jax.runtime.tables import whole_file
 
 Read = Callable[[int, int], bytes]
 
@@ -74,3 +75,23 @@ def open_npz(file: Location) -> Source:
         )
     source = ArraySource(rows, file.name, success)
     return source if labels is None else attach_labels(source, labels)
+
+
+def write_npz(
+    place: Location, parts: Iterable[dict[str, np.ndarray]], shape: tuple[int, ...]
+) -> dict[str, np.ndarray]:
+    """Write float32 `images` of that shape as they come, then the rest, and return the rest."""
+    held: list[dict[str, np.ndarray]] = []
+    with whole_file(place) as file, zipfile.ZipFile(file, "w") as archive:
+        with archive.open("images.npy", "w", force_zip64=True) as member:
+            npy.write_array_header_1_0(
+                member, {"descr": "<f4", "fortran_order": False, "shape": shape}
+            )
+            for part in parts:
+                member.write(part["images"].astype("<f4").tobytes())
+                held.append({name: array for name, array in part.items() if name != "images"})
+        others = {name: np.concatenate([part[name] for part in held]) for name in held[0]}
+        for name, array in others.items():
+            with archive.open(f"{name}.npy", "w") as member:
+                npy.write_array(member, array)
+    return others

@@ -51,7 +51,7 @@ class PictureSource(Source):
     def label_by_folder(self, paths: Sequence[str]) -> "PictureSource":
         """Take each picture's class from the first folder in which the relative `paths` differ."""
         folders = [path.split("/")[:-1] for path in paths]
-        shared = len(os.path.commonprefix(folders))
+        shared = len(os.path.commonprefix(folders))  # noqa: RUF071 (these are lists of parts)
         classes = [parts[shared] if len(parts) > shared else None for parts in folders]
         if names := tuple(sorted({name for name in classes if name})):
             numbers: dict[str | None, int] = {name: number for number, name in enumerate(names)}

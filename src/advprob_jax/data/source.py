@@ -5,7 +5,7 @@ import hashlib
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -95,6 +95,15 @@ class Source(ABC):
 
     def digests(self, framing: Framing) -> np.ndarray:
         return np.concatenate([batch.digests() for batch in self.batches(framing)])
+
+    def identity(self, framing: Framing) -> dict[str, Any]:
+        """Describe it by every image's name and by the pixels of a few, to know it on resuming."""
+        hasher = hashlib.sha256()
+        for index in range(len(self)):
+            hasher.update(self.image_name(index).encode(errors="backslashreplace") + b"\0")
+        sample = np.unique(np.linspace(0, len(self) - 1, 16).astype(int))
+        hasher.update(self.read(sample, framing).digests().tobytes())
+        return {"name": self.name, "images": len(self), "digest": hasher.hexdigest()}
 
 
 class Selection(Source):

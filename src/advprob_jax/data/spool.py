@@ -22,7 +22,7 @@ class Spool:
         start = self._file.seek(0, 2)
         if start + size > MAX_UNPACKED_BYTES:
             raise InputError(
-                f"{self._name} unpacks to more than the limit of {MAX_UNPACKED_BYTES // 2**30} GiB. "
+                f"{self._name} unpacks past the limit of {MAX_UNPACKED_BYTES // 2**30} GiB. "
                 "Store it uncompressed, which has no limit."
             )
         shutil.copyfileobj(stream, self._file)

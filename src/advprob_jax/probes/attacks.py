@@ -1,5 +1,6 @@
 """The four attacks of the second paper, batched and compiled. Sizes are in [0, 1] pixel units."""
 
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -18,11 +19,13 @@ from advprob_jax.data.source import Source
 from advprob_jax.errors import InputError
 from advprob_jax.probes.objectives import log_odds
 from advprob_jax.probes.step import pull_back_each
+from advprob_jax.runtime.threads import gather
 
 Labels = Int[Array, " batch"]
 
 # An image counts as misclassified only by this much, so that no rounding can undo a success.
 _MARGIN = 1e-3
+_CHUNK = 256  # attacked images that are classified together
 
 
 def lead(logits: Array, labels: Labels) -> Array:
@@ -33,53 +36,47 @@ def lead(logits: Array, labels: Labels) -> Array:
     )
 
 
-def is_fooled(logits: Array, labels: Labels) -> Bool[Array, " batch"]:
+def is_fooled(logits: Any, labels: Any) -> Bool[Array, " batch"]:
     return lead(logits, labels) < -_MARGIN
 
 
 def signed_steps(
-    classifier: Classifier, pixels: Maps, labels: Labels, steps: int, size: float
+    classifier: Classifier, pixels: Maps, labels: Labels, steps: Array, size: Array
 ) -> Maps:
     """Step up the cross-entropy, whose gradient has the sign of that of minus the log-odds."""
     gradient = jax.grad(lambda x: log_odds(classifier(x).logits, labels).sum())
-    return lax.fori_loop(
-        0, steps, lambda _, x: (x - size * jnp.sign(gradient(x))).clip(0, 1), pixels
-    )
 
+    def step(_: Any, x: Maps) -> Maps:
+        return (x - size * jnp.sign(gradient(x))).clip(0, 1)
 
-def fgsm(classifier: Classifier, pixels: Maps, labels: Labels) -> Maps:
-    return signed_steps(classifier, pixels, labels, steps=1, size=0.05)
-
-
-def bim(classifier: Classifier, pixels: Maps, labels: Labels) -> Maps:
-    return signed_steps(classifier, pixels, labels, steps=5, size=0.01)
+    return lax.fori_loop(0, steps, step, pixels)
 
 
 def deepfool(classifier: Classifier, pixels: Maps, labels: Labels) -> Maps:
     """Step to the nearest linearised boundary among the ten top classes, up to 50 times."""
-    overshoot, clean = 0.02, classifier(pixels).logits
+    overshoot, rivals = 0.02, min(10, classifier.classes) - 1
     is_true = jax.nn.one_hot(labels, classifier.classes)
-    _, rivals = lax.top_k(jnp.where(is_true, -jnp.inf, clean), min(10, classifier.classes) - 1)
-    directions = [jax.nn.one_hot(rival, classifier.classes) - is_true for rival in rivals.T]
 
     def step(state: tuple[Any, ...]) -> tuple[Any, ...]:
-        count, x, total, _ = state
+        count, x, total, clean, _ = state
         logits, pullback = jax.vjp(lambda x: classifier(x).logits, x)
-        is_done = is_fooled(logits, labels)
+        clean, is_done = jnp.where(count == 0, logits, clean), is_fooled(logits, labels)
 
         def advance() -> Maps:
-            gradients = pull_back_each(classifier, pullback, directions)
+            _, top = lax.top_k(jnp.where(is_true, -jnp.inf, clean), rivals)
+            directions = jax.nn.one_hot(top.T, classifier.classes) - is_true[None]
+            gradients = pull_back_each(classifier, pullback, list(directions))
             norms = jnp.sqrt(jnp.square(gradients).sum(axis=(2, 3, 4))) + 1e-8
-            distances = jnp.abs((jnp.stack(directions) * logits[None]).sum(axis=2)) / norms
+            distances = jnp.abs((directions * logits[None]).sum(axis=2)) / norms
             nearest = (distances.argmin(axis=0), jnp.arange(len(x)))
             length = (distances[nearest] + 1e-4 + _MARGIN / norms[nearest]) / norms[nearest]
             return total + _each(jnp.where(is_done, 0, length)) * gradients[nearest]
 
         total = lax.cond(is_done.all(), lambda: total, advance)
-        return count + 1, (pixels + (1 + overshoot) * total).clip(0, 1), total, is_done.all()
+        return count + 1, (pixels + (1 + overshoot) * total).clip(0, 1), total, clean, is_done.all()
 
-    start = (0, pixels, jnp.zeros_like(pixels), False)
-    return lax.while_loop(lambda state: (state[0] < 50) & ~state[3], step, start)[1]
+    start = (0, pixels, jnp.zeros_like(pixels), jnp.zeros_like(is_true), False)
+    return lax.while_loop(lambda state: (state[0] < 50) & ~state[-1], step, start)[1]
 
 
 def carlini_wagner(classifier: Classifier, pixels: Maps, labels: Labels) -> Maps:
@@ -112,14 +109,15 @@ def _each(values: Array) -> Array:
 
 
 class Attack(NamedTuple):
-    run: Callable[[Classifier, Maps, Labels], Maps]
+    run: Callable[..., Maps]
     passes: int  # held in memory at once
+    settings: tuple[Any, ...] = ()  # traced, so that FGSM and BIM share a compilation
 
 
 ATTACKS = {
-    "fgsm": Attack(fgsm, 2),
-    "bim": Attack(bim, 2),
-    "deepfool": Attack(deepfool, 9),
+    "fgsm": Attack(signed_steps, 2, (np.int32(1), np.float32(0.05))),
+    "bim": Attack(signed_steps, 2, (np.int32(5), np.float32(0.01))),
+    "deepfool": Attack(deepfool, 16),
     "cw": Attack(carlini_wagner, 2),
 }
 
@@ -156,23 +154,21 @@ def attack_batches(
     """Attack a source in order. Where a label is unknown, the prediction serves."""
     check_attack(name)
 
-    def run(pixels: Maps, labels: Labels) -> tuple[Array, ...]:
-        def predict() -> Labels:
-            return jnp.where(labels < 0, classifier(pixels).logits.argmax(axis=1), labels)
-
-        labels = lax.cond((labels < 0).any(), predict, lambda: labels)
-        attacked = ATTACKS[name].run(classifier, pixels, labels)
-        return attacked, labels, is_fooled(classifier(attacked).logits, labels)
-
-    program = classifier.program(run, ATTACKS[name].passes, key=name)
+    run, passes, settings = ATTACKS[name]
     known = np.full(len(source), -1, np.int32) if labels is None else labels.astype(np.int32)
-    for done in classifier.run(program, source, rows=known, title=f"Attacking with {name}"):
-        done.check(source)
-        yield Attacked(*done.results)
+    known[known < 0] = classifier.predict(source.select(np.flatnonzero(known < 0)))
+    program = classifier.program(functools.partial(run, classifier), passes, key=run)
+    runs = classifier.run(program, source, *settings, rows=known, title=f"Attacking with {name}")
+    for group in gather(runs, _CHUNK, lambda done: len(done.indices)):
+        for done in group:
+            done.check(source)
+        images = np.concatenate([done.results for done in group])
+        targets = known[np.concatenate([done.indices for done in group])]
+        yield Attacked(images, targets, np.asarray(is_fooled(classifier.logits(images), targets)))
 
 
 def attack(classifier: Classifier, images: Images, name: str) -> Attacked:
-    """Attack images with `fgsm`, `bim`, `deepfool` or `cw`, away from their labels if they have any."""
+    """Attack images with `fgsm`, `bim`, `deepfool` or `cw`, away from any labels they have."""
     check_attack(name)
     source = open_images(images)
     return Attacked.join(

@@ -54,6 +54,10 @@ def is_in_cluster() -> bool:
     return is_slurm or "," in os.environ.get("TPU_WORKER_HOSTNAMES", "")
 
 
+def is_first_host() -> bool:
+    return jax.process_index() == 0
+
+
 def from_every_host(value: int) -> list[int]:
     """Wait for all hosts, and return the number that each gave, which must fit 31 bits."""
     if jax.process_count() == 1:

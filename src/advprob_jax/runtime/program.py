@@ -50,7 +50,7 @@ class Program:
         if count < size:
             images = np.pad(images, [(0, size - count)] + [(0, 0)] * 3, mode="edge")
         device = self.hardware.devices[turn % len(self.hardware.devices)]
-        pixels = _to_pixels(jax.device_put(images, device))
+        pixels = to_pixels(jax.device_put(images, device))
         signature = (device, images.shape, *map(np.shape, jax.tree.leaves(arguments)))
         with self._lock:
             if signature not in self._compiled:
@@ -82,7 +82,7 @@ class Program:
 
 
 @jax.jit
-def _to_pixels(images: jax.Array) -> jax.Array:
+def to_pixels(images: jax.Array) -> jax.Array:
     """Bytes travel to the device as they are, and become floats there."""
     return images.astype(jnp.float32) / (255 if images.dtype == jnp.uint8 else 1)
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 import jax
 
 from advprob_jax.errors import InputError
-from advprob_jax.runtime.hosts import from_every_host
+from advprob_jax.runtime.hosts import from_every_host, is_first_host
 from advprob_jax.runtime.locations import Location
 from advprob_jax.runtime.tables import Columns, whole_file, write_table
 
@@ -52,7 +52,7 @@ class Shards:
         if is_new and (names := [name for name in _names(folder) if not name.startswith(".")]):
             raise InputError(f"{folder.name} already holds {names[0]}. Use an empty folder.")
         from_every_host(0)
-        if is_new and jax.process_index() == 0:
+        if is_new and is_first_host():
             size = size or 1 << min(16, max(8, (images // 256).bit_length()))
             manifest = {"format_version": FORMAT_VERSION, "images": images, "shard_size": size}
             with whole_file(folder / MANIFEST) as file:
@@ -98,7 +98,7 @@ class Shards:
             for draft in Path(self.folder.path).glob(".*.draft"):
                 draft.unlink(missing_ok=True)
 
-    def tables(self) -> Iterator["pyarrow.Table"]:
+    def tables(self, columns: list[str] | None = None) -> Iterator["pyarrow.Table"]:
         from pyarrow import parquet
 
         if missing := self.missing():
@@ -108,7 +108,7 @@ class Shards:
             )
         for shard in range(self.count):
             with (self.folder / _file_name(shard)).open() as file:
-                yield parquet.ParquetFile(file).read()
+                yield parquet.ParquetFile(file).read(columns)
 
 
 def _file_name(shard: int) -> str:
@@ -128,11 +128,11 @@ def _check_shared(folder: Location, job: dict[str, Any]) -> None:
     if len(set(from_every_host(zlib.crc32(json.dumps(job).encode()) >> 1))) > 1:
         raise InputError("The hosts were given different jobs. Run the same command on each.")
     token = folder / f".host-check-{from_every_host(secrets.randbits(31))[0]}"
-    if jax.process_index() == 0:
+    if is_first_host():
         token.system.pipe_file(token.path, b"")
     from_every_host(0)
     sightings = from_every_host(token.exists())
-    if jax.process_index() == 0:
+    if is_first_host():
         token.system.rm_file(token.path)
     if not all(sightings):
         raise InputError(

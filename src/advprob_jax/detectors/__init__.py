@@ -1,0 +1,1 @@
+"""Statistics, measurements, heads and methods, and the detector that joins them."""

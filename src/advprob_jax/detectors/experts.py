@@ -1,0 +1,80 @@
+"""The head of our own methods: one small linear expert per kind of outlier, and a soft maximum.
+
+A single linear head must trade far outliers against near ones, and trees learn nothing about the
+empty regions where new kinds of image fall. Here each expert may only rise with each measurement,
+so that moving further from the training images never lowers a score, and any one expert can
+raise the alarm.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from advprob_jax.detectors.heads import Arrays, Contrast, Head
+
+_PENALTY = 5e-3
+# An expert whose outliers are easy would put its boundary far out, and stay silent on milder
+# cases. So no boundary lies more than this many in-distribution standard deviations away.
+_FURTHEST_BOUNDARY = 2.25
+
+
+@dataclass(frozen=True)
+class Experts(Head):
+    """The score is `logsumexp((signature - centre) @ weights + biases)`."""
+
+    weights: np.ndarray  # columns × experts
+    biases: np.ndarray
+    centre: np.ndarray
+
+    def __call__(self, signatures: np.ndarray) -> np.ndarray:
+        return np.logaddexp.reduce(self._opinions(signatures), axis=1)
+
+    def contributions(self, signatures: np.ndarray) -> np.ndarray:
+        shares = np.exp(self._opinions(signatures) - self(signatures)[:, None])
+        return (signatures - self.centre) * (shares @ self.weights.T)
+
+    def arrays(self) -> Arrays:
+        return vars(self)
+
+    @classmethod
+    def restore(cls, arrays: Arrays, folder: Path) -> Self:
+        return cls(**arrays)
+
+    def _opinions(self, signatures: np.ndarray) -> np.ndarray:
+        return (signatures - self.centre) @ self.weights + self.biases
+
+
+def experts(inliers: np.ndarray, contrasts: Sequence[Contrast]) -> Experts:
+    centre, spread = inliers.mean(axis=0, dtype=np.float64), inliers.std(axis=0, dtype=np.float64)
+    spread = np.where(spread > 1e-6 * np.abs(centre), spread, np.inf)  # a constant says nothing
+    weights, biases = [], []
+    for outliers, lookalikes, rarity in contrasts:
+        normal = (np.concatenate([inliers, lookalikes]) - centre) / spread
+        slopes, bias = _rising_logistic(normal, (outliers - centre) / spread)
+        opinions = normal @ slopes
+        weights.append(slopes / spread)
+        biases.append(max(bias, -opinions.mean() - _FURTHEST_BOUNDARY * opinions.std()) - rarity)
+    return Experts(np.stack(weights, axis=1), np.array(biases), centre)
+
+
+def _rising_logistic(inliers: np.ndarray, outliers: np.ndarray) -> tuple[np.ndarray, float]:
+    """Fit a logistic regression that weighs both sides equally and has no negative slope."""
+    from scipy.optimize import minimize
+    from scipy.special import expit
+
+    sides = [np.c_[inliers, np.ones(len(inliers))], -np.c_[outliers, np.ones(len(outliers))]]
+    rows = np.concatenate(sides)
+    shares = np.concatenate([np.full(len(side), 0.5 / len(side)) for side in sides])
+    penalties = np.r_[np.full(inliers.shape[1], _PENALTY), 0]
+
+    def loss(parameters: np.ndarray) -> tuple[float, np.ndarray]:
+        errors = rows @ parameters
+        value = shares @ np.logaddexp(0, errors) + penalties @ parameters**2
+        return value, (shares * expit(errors)) @ rows + 2 * penalties * parameters
+
+    bounds = [(0, None)] * inliers.shape[1] + [(None, None)]
+    best = minimize(loss, np.zeros(len(bounds)), jac=True, method="L-BFGS-B", bounds=bounds).x
+    return best[:-1], float(best[-1])
