@@ -1,0 +1,1 @@
+"""Metrics, sweeps, plots and the report."""
