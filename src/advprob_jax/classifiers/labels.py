@@ -52,7 +52,7 @@ def _balanced_sample(labels: np.ndarray) -> np.ndarray:
 def _match_names(
     classifier: Classifier, names: tuple[str, ...], labels: np.ndarray, predictions: np.ndarray
 ) -> np.ndarray:
-    """Take the reading of the names that fits best, unless the predictions clearly say otherwise."""
+    """Take the reading of the names that fits best, unless the predictions clearly differ."""
     from scipy.optimize import linear_sum_assignment
 
     votes = np.zeros((len(names), classifier.classes))

@@ -82,7 +82,7 @@ def choose_preprocessing(
     if normalisation is None:
         raise InputError(
             "A checkpoint does not say how its inputs were normalised, and a wrong guess gives "
-            f"plausible, wrong scores. Give --preprocess ({', '.join(PRESETS)}), or --mean and --std."
+            f"wrong scores. Give --preprocess ({', '.join(PRESETS)}), or --mean and --std."
         )
     if resize is not None:  # a new size is not cropped unless that is asked for too
         size = resize if isinstance(resize, int) else (resize[0], resize[1])
