@@ -1,4 +1,4 @@
-"""Hub networks against their own libraries, from the files onward. It needs timm and Transformers."""
+"""Hub networks against their own libraries, which must be installed, from the files onward."""
 
 from pathlib import Path
 

@@ -27,7 +27,7 @@ LOOP = "paper's loop"
 def errors(found: np.ndarray, expected: np.ndarray) -> tuple[float, float]:
     """Return the median log-odds error, and the share of images whose errors are all within 0.1."""
     columns = [n for n in range(found.shape[1]) if n % 10 in (0, 2, 3, 4, 5, 6)]
-    gaps = np.abs(found - expected)[:, columns]
+    gaps = np.abs(found[:, columns] - expected[:, columns])
     return float(np.median(gaps)), float((gaps.max(axis=1) < 0.1).mean())
 
 
@@ -42,17 +42,15 @@ def check(results: dict[str, np.ndarray]) -> None:
 
 
 def compare(arena: Arena, job: Job, rounds: int, forms: list[str]) -> list[str]:
-    entries = {LOOP: Entry("torch", partial(pytorch.paper_loop, job))}
-    if len(job.epsilons) > 1:  # the loop is run once per value, so one value is timed
-        del entries[LOOP]
-        once = Entry("torch", partial(pytorch.paper_loop, job._replace(epsilons=job.epsilons[:1])))
-        (loop,) = arena.race({LOOP: once}, rounds).values()
-        loop.seconds = [seconds * len(job.epsilons) for seconds in loop.seconds]
+    # In a sweep the loop runs once per value, so one value is timed.
+    once = job._replace(epsilons=job.epsilons[:1])
+    entries = {LOOP: Entry("torch", partial(pytorch.paper_loop, once))}
     entries |= {form: Entry("torch", partial(pytorch.tuned_step, job, form)) for form in forms}
     timings = arena.race(
         entries | {"ours": Entry("jax", partial(ours.scoring, job))}, rounds, check
     )
-    loop = timings[LOOP] if LOOP in timings else loop
+    loop = timings[LOOP]
+    loop.seconds = [seconds * len(job.epsilons) for seconds in loop.seconds]
     best, step = min(forms, key=lambda form: timings[form].mean), timings["ours"]
     return [
         *(duration(timing, job.batch) for timing in (loop, timings[best], step)),

@@ -26,6 +26,9 @@ class Record:
         record.arguments, record.entries = arguments, {}
         return record
 
+    def __call__(self, *arguments: Any) -> "Record":
+        return Record(*arguments)  # a method is pickled as a call of what `getattr` gave
+
     def __setstate__(self, state: Any) -> None:
         self.state = state
 

@@ -20,7 +20,10 @@ CIFAR_SET = re.compile(r"(.*/)?cifar-100?-(python|binary|batches-py|batches-bin)
 def open_svhn(file: Location) -> Source:
     import scipy.io
 
-    arrays = scipy.io.loadmat(io.BytesIO(file.read()), variable_names=["X", "y"])
+    try:
+        arrays = scipy.io.loadmat(io.BytesIO(file.read()), variable_names=["X", "y"])
+    except (scipy.io.matlab.MatReadError, OSError) as error:
+        raise ValueError(error) from error
     images = np.ascontiguousarray(arrays["X"].transpose(3, 0, 1, 2))
     return attach_labels(ArraySource(images, file.name), arrays["y"] % 10)  # 10 stands for 0
 
