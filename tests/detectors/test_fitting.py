@@ -34,7 +34,7 @@ def test_turns_are_no_outliers_where_nothing_is_upright(classifier, caplog):
 
 
 def test_real_synthetic_and_attacked_outliers_combine(classifier, train, val, files):
-    outliers = [files / "static.npz", "synthetic:blur", "fgsm"]
+    outliers = [files / "static.npz", "synthetic:blur", "bim"]
     detector = ap.fit(
         classifier, train, val, method="mahalanobis", outliers=outliers, epsilon=0.002
     )

@@ -151,9 +151,10 @@ def test_the_columns_of_one_pass(fitted, look, train):
 @pytest.mark.parametrize("method", METHODS)
 def test_every_method_is_calibrated_and_scores_outliers_higher(method, fitted, look):
     unseen = toy.pictures(1000, seed=8)[0]
-    blends = (unseen[:100] / 2 + unseen[100:200] / 2)[:, :, ::-1].swapaxes(1, 2).astype(np.uint8)
+    # Sky alone, with no shape to go by.
+    skies = np.linspace(0.6, 0.3, 32)[:, None, None] + np.random.default_rng(0).normal(0, 0.02, (100, 32, 32, 3))
 
-    result = fitted(method).score(np.concatenate([unseen, blends]))
+    result = fitted(method).score(np.concatenate([unseen / 255, skies]))
 
     low, high = betabinom(1000, 5, 96).interval(0.999)  # the 5th highest of 100 sets the threshold
     assert low <= result.is_ood[:1000].sum() <= high

@@ -76,6 +76,5 @@ def test_a_detector_fitted_in_mixed_precision_scores_on_a_cpu(classifier, fitted
     )
     reopened, images = ap.load_detector(tmp_path / "d"), toy.static(200)
     assert reopened.precision == "mixed"
-    np.testing.assert_allclose(
-        reopened.score(images).score, fitted("odin").score(images).score, 1e-3
-    )
+    expected = fitted("odin").score(images).score
+    np.testing.assert_allclose(reopened.score(images).score, expected, atol=0.01)

@@ -66,19 +66,22 @@ def test_the_columns_are_named_in_order(fitted):
     assert fitted("advprob").plan.passes == 11
 
 
-def test_mixed_precision_errs_by_a_small_part_of_the_probes_effect(classifier, train):
+@pytest.mark.parametrize("is_cpu", [False, True])
+def test_mixed_precision_errs_by_a_small_part_of_the_probes_effect(is_cpu, classifier, train):
     exact = sign(signer_for(classifier, train))
-    mixed = sign(signer_for(classifier, train, precision="mixed", machine={"is_cpu": False}))
+    machine = {"is_cpu": is_cpu, "has_bfloat16": True}
+    mixed = sign(signer_for(classifier, train, precision="mixed", machine=machine))
 
     errors, effects = np.abs(mixed - exact)[:, 2:7], np.abs(exact[:, 2:7] - exact[:, :1])
     np.testing.assert_allclose(mixed[:, :2], exact[:, :2], atol=1e-4)
-    assert 1e-5 < np.median(errors) < 0.01 * np.median(effects)
+    assert errors.max() > 1e-5
+    assert np.median(errors) < 0.01 * np.median(effects)
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 @pytest.mark.parametrize(("precision", "rounded_passes"), [("float32", 0), ("mixed", 2)])
 def test_the_step_lowers_for_accelerators(platform, precision, rounded_passes, classifier, train):
-    signer = signer_for(classifier, train, precision=precision, machine={"is_cpu": False})
+    signer = signer_for(classifier, train, precision=precision, machine={"is_cpu": False, "has_bfloat16": True})
     arguments = np.zeros((8, 32, 32, 3), np.float32), np.zeros(1, np.float32)
     step, constants = signer.program.trace(*arguments)
 

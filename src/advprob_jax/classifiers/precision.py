@@ -4,6 +4,9 @@ A probe moves a pixel by about as much as bfloat16 rounds it, so the probed pass
 be rounded. In the *difference form* the clean pass stays in float32, and each convolution of a
 probed pass is `clean_output + convolve(input - clean_input)` in bfloat16. The rounding error then
 scales with the probe and not with the image. Pullbacks are rounded too: only their signs are used.
+
+A CPU rounds the pullbacks alone. It works in loops over a few images that stay in cache, and the
+clean pass is gone from there by the time that the probed ones run.
 """
 
 from typing import Any
@@ -20,7 +23,7 @@ from advprob_jax.errors import InputError
 PRECISIONS = ("float32", "mixed")
 
 Tape = list[tuple[Maps, Maps]]
-"""The input and output of each convolution in a clean pass. It is empty in float32."""
+"""The input and output of each convolution in a clean pass. It is empty in float32 or on a CPU."""
 
 
 def check_precision(precision: str) -> None:
@@ -32,11 +35,12 @@ def clean_pass(classifier: Classifier, pixels: Maps, precision: str) -> tuple[Ou
     tape: Tape = []
 
     def record(convolution: FrozenConvolution, x: Maps) -> Maps:
-        tape.append((x, convolution(x, jnp.float32, jnp.bfloat16)))
-        return tape[-1][1]
+        output = convolution(x, jnp.float32, jnp.bfloat16)
+        if not classifier.hardware.is_cpu:
+            tape.append((x, output))
+        return output
 
-    # A CPU's fastest way to the accuracy of mixed precision is float32.
-    is_mixed = precision == "mixed" and not classifier.hardware.is_cpu
+    is_mixed = precision == "mixed" and classifier.hardware.has_bfloat16
     return (classifier(pixels, record) if is_mixed else classifier(pixels)), tape
 
 

@@ -30,7 +30,7 @@ Outliers = Annotated[
     option("Images, synthetic[:KINDS], fgsm, bim, deepfool or cw. May be repeated.", "OUTLIERS"),
 ]
 Id = Annotated[str, option("In-distribution images that nothing was fitted on.", "IMAGES")]
-Precision = Annotated[str, option("float32, or mixed for an accelerator's bfloat16.", "NAME")]
+Precision = Annotated[str, option("float32, or mixed to use bfloat16 units.", "NAME")]
 Seed = Annotated[int, Option(min=0, help="For everything random.", metavar="N")]
 
 
