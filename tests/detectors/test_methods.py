@@ -152,7 +152,9 @@ def test_the_columns_of_one_pass(fitted, look, train):
 def test_every_method_is_calibrated_and_scores_outliers_higher(method, fitted, look):
     unseen = toy.pictures(1000, seed=8)[0]
     # Sky alone, with no shape to go by.
-    skies = np.linspace(0.6, 0.3, 32)[:, None, None] + np.random.default_rng(0).normal(0, 0.02, (100, 32, 32, 3))
+    skies = np.linspace(0.6, 0.3, 32)[:, None, None] + np.random.default_rng(0).normal(
+        0, 0.02, (100, 32, 32, 3)
+    )
 
     result = fitted(method).score(np.concatenate([unseen / 255, skies]))
 

@@ -32,7 +32,9 @@ def test_a_sweep_is_fit_and_evaluate_at_each_epsilon_and_resumes(
     expected = toy.prober(network, *train).paper_loop(to_pixels(np.load(turned)), 0.02)
     row = rows["0.02", "turned.npy"]
     assert float(row["flip_rate_x4"]) == pytest.approx(1 - expected[:, 8].mean().item(), abs=0.02)
-    assert float(row["confidence_x5"]) == pytest.approx(expected[:, 6].sigmoid().mean().item(), abs=1e-3)
+    assert float(row["confidence_x5"]) == pytest.approx(
+        expected[:, 6].sigmoid().mean().item(), abs=1e-3
+    )
     assert (
         float(rows["0.0", "turned.npy"]["displacement_x1"]) < 1e-4 < float(row["displacement_x1"])
     )

@@ -81,7 +81,9 @@ def test_mixed_precision_errs_by_a_small_part_of_the_probes_effect(is_cpu, class
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 @pytest.mark.parametrize(("precision", "rounded_passes"), [("float32", 0), ("mixed", 2)])
 def test_the_step_lowers_for_accelerators(platform, precision, rounded_passes, classifier, train):
-    signer = signer_for(classifier, train, precision=precision, machine={"is_cpu": False, "has_bfloat16": True})
+    signer = signer_for(
+        classifier, train, precision=precision, machine={"is_cpu": False, "has_bfloat16": True}
+    )
     arguments = np.zeros((8, 32, 32, 3), np.float32), np.zeros(1, np.float32)
     step, constants = signer.program.trace(*arguments)
 

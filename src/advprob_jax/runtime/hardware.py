@@ -42,7 +42,9 @@ class Hardware:
         cache = int(_CACHE_SIZE.read_text().rstrip("K\n")) if _CACHE_SIZE.exists() else 1024
         budget = 2**29 if is_cpu else memory // 4
         has_bfloat16 = not is_cpu or (_FLAGS.exists() and "avx512_bf16" in _FLAGS.read_text())
-        return cls(devices, is_cpu, usable_cores(), _vector_lanes(), cache * 1024, budget, has_bfloat16)
+        return cls(
+            devices, is_cpu, usable_cores(), _vector_lanes(), cache * 1024, budget, has_bfloat16
+        )
 
     @property
     def at_once(self) -> int:
