@@ -1,5 +1,6 @@
 """The frozen network under watch, with its preprocessing, and how it runs over a source."""
 
+import functools
 import hashlib
 import json
 import math
@@ -139,7 +140,7 @@ class Classifier(ABC):
         program = self.program(lambda pixels: self(pixels).logits, key="logits")
         return self.run(program, source, title="Classifying")
 
-    @property
+    @functools.cached_property
     @abstractmethod
     def fingerprint(self) -> str:
         """A digest that differs between classifiers that compute different things."""

@@ -44,8 +44,8 @@ class FrozenConvolution:
             return self._convolve(x, sides, dtype, is_flipped=False)
         if len(self.kernel) == 1:
             return self._convolve(x[:, ::2, ::2], sides, dtype, is_flipped=False)
-        strided = Problem(len(x), *sides, len(self.kernel), *self.kernel.shape[2:])
         problem = self._problem(len(x), sides, is_flipped=False)
+        strided = problem._replace(taps=len(self.kernel), inputs=self.kernel.shape[2])
         cheapest = min(form.cost(problem, self.hardware) for form in candidates(problem.taps))
         if Direct().cost(strided, self.hardware) <= cheapest:
             return self._native(x, jnp.float32)
@@ -69,7 +69,7 @@ class FrozenConvolution:
 
     def _native(self, x: Maps, dtype: DTypeLike) -> Maps:
         kernel = self.constant("native", dtype, lambda: self.kernel)
-        return native(x.astype(dtype), kernel, self.stride, (self.padding,) * 2).astype(x.dtype)
+        return native(x.astype(dtype), kernel, self.stride, self.padding).astype(x.dtype)
 
     @functools.cached_property
     def _unstrided(self) -> tuple[np.ndarray, int]:
@@ -83,8 +83,8 @@ class FrozenConvolution:
         return kernel.reshape(taps, taps, -1, outputs), (self.padding + 1) // 2
 
     def _problem(self, batch: int, sides: tuple[int, ...], *, is_flipped: bool) -> Problem:
-        taps, _, *channels = self._unstrided[0].shape
-        return Problem(batch, *sides, taps, *(channels[::-1] if is_flipped else channels))
+        (height, width), (taps, _, *channels) = sides, self._unstrided[0].shape
+        return Problem(batch, height, width, taps, *(channels[::-1] if is_flipped else channels))
 
     def _convolve(
         self, x: Maps, sides: tuple[int, ...], dtype: DTypeLike, *, is_flipped: bool

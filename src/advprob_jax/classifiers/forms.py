@@ -47,7 +47,7 @@ class Direct:
         """Convolve `x`, which is already padded."""
         if taps == 1:
             return _multiply(x[None], kernel[None])[0]
-        return native(x, kernel, 1, (0, 0))
+        return native(x, kernel, 1, 0)
 
     def cost(self, p: Problem, hardware: Hardware) -> float:
         return 1.15 * _product_cost(hardware, 1, math.prod(p[:3]), p.taps**2 * p.inputs, p.outputs)
@@ -132,9 +132,9 @@ def candidates(taps: int) -> list[Form]:
     return [Direct(), *forms]
 
 
-def native(x: Maps, kernel: Array, stride: int, padding: tuple[int, int]) -> Maps:
-    layouts = ("NHWC", "HWIO", "NHWC")
-    return lax.conv_general_dilated(x, kernel, (stride,) * 2, [padding] * 2, None, None, layouts)
+def native(x: Maps, kernel: Array, stride: int, padding: int) -> Maps:
+    layouts, sides = ("NHWC", "HWIO", "NHWC"), [(padding, padding)] * 2
+    return lax.conv_general_dilated(x, kernel, (stride, stride), sides, None, None, layouts)
 
 
 def _multiply(x: Array, kernel: Array) -> Array:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -28,7 +29,7 @@ class Unit(nnx.Module):
             }
         )
 
-    def arrays(self) -> dict[str, Array]:
+    def arrays(self) -> dict[str, Any]:
         return {name: variable.get_value() for name, variable in self.weights.items()}
 
 
@@ -88,7 +89,7 @@ def average_pool(x: Maps) -> Maps:
     """PyTorch's `AvgPool2d(2)`."""
     n, h, w, c = x.shape
     x = x[:, : h // 2 * 2, : w // 2 * 2].reshape(n, h // 2, 2, w // 2, 2, c)
-    return sum(jnp.unstack(sum(jnp.unstack(x, axis=2)), axis=3)) / 4
+    return jnp.add(*jnp.unstack(jnp.add(*jnp.unstack(x, axis=2)), axis=3)) / 4
 
 
 def max_pool(x: Maps) -> Maps:

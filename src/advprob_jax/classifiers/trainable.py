@@ -68,7 +68,7 @@ class Learning(Operations):
     def __call__(self, unit: Unit, x: Maps) -> Maps:
         arrays = unit.arrays()
         if "kernel" in arrays:
-            x = native(x, arrays["kernel"], unit.stride, (len(arrays["kernel"]) // 2,) * 2)
+            x = native(x, arrays["kernel"], unit.stride, len(arrays["kernel"]) // 2)
         if "scale" not in arrays:
             return x
         count, mean, variance = math.prod(x.shape[:3]), x.mean((0, 1, 2)), x.var((0, 1, 2))

@@ -4,7 +4,7 @@ import hashlib
 import os
 import tarfile
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import platformdirs
 
@@ -86,7 +86,7 @@ def fetch(download: Download) -> Path:
             data = content.read() if content else b""
         Path(target).write_bytes(data)
 
-    downloader = download_member if download.member else None
+    downloader: Any = download_member if download.member else None
     try:
         return Path(
             str(pooch.retrieve(download.url, download.digest, name, folder, None, downloader))

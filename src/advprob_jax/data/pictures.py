@@ -60,7 +60,7 @@ class PictureSource(Source):
         return self
 
 
-def load(picture: Picture) -> Image.Image:
+def load(picture: Location | Image.Image | bytes) -> Image.Image:
     if isinstance(picture, Image.Image):
         return as_shown(picture)
     with picture.open() if isinstance(picture, Location) else io.BytesIO(picture) as file:

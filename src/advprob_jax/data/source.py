@@ -149,7 +149,7 @@ class Concatenation(Source):
         return int(self.starts[-1])
 
     def image_name(self, index: int) -> str:
-        part = np.searchsorted(self.starts, index, side="right") - 1
+        part = int(np.searchsorted(self.starts, index, side="right")) - 1
         return self.sources[part].image_name(int(index - self.starts[part]))
 
     def read(self, indices: np.ndarray, framing: Framing) -> Batch:

@@ -39,7 +39,7 @@ def mix(image: Image, other: Image, _: Generator) -> Image:
 
 
 def turn(image: Image, _: Image, random: Generator) -> Image:
-    return _resized(np.rot90(image, random.integers(1, 4)), image)
+    return _resized(np.rot90(image, int(random.integers(1, 4))), image)
 
 
 def zoom(image: Image, _: Image, random: Generator) -> Image:

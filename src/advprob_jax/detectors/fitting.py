@@ -109,8 +109,8 @@ class Groundwork:
         if not len(inliers):
             raise InputError("The classifier gives NaN or infinity on every validation image.")
         contrasts = [
-            (each.images.name, Contrast(*rest[2 * index : 2 * index + 2], each.rarity))
-            for index, each in enumerate(self.outliers)
+            (each.images.name, Contrast(rows, lookalikes, each.rarity))
+            for each, rows, lookalikes in zip(self.outliers, rest[::2], rest[1::2], strict=True)
         ]
         kept = worth_fitting(inliers, contrasts)
         head = find_method(self.method).fit_head(inliers, [contrasts[index][1] for index in kept])
@@ -156,9 +156,9 @@ def prepare(
             "taken from train, or the false-alarm rate would be wrong."
         )
     request = parse_outliers(outliers, method)
-    train, val = None if train is None else open_images(train), open_images(val)
-    borrow = train is None and bool(plan.statistics)
-    splits = split(train, val, classifier.framing, false_alarm, seed, borrow)
+    known, val = None if train is None else open_images(train), open_images(val)
+    borrow = known is None and bool(plan.statistics)
+    splits = split(known, val, classifier.framing, false_alarm, seed, borrow)
     digests = dict(splits.digests)
     if request.real:
         parts = [readable_digests(source, classifier.framing) for source in request.real]
@@ -171,13 +171,13 @@ def prepare(
         return None if val_labels is None else val_labels[indices]
 
     if not plan.statistics:
-        train, statistics = None, {}
-    elif train is None:
-        train = val.select(splits.borrowed)
-        logger.info("With no training images, %d validation images serve instead.", len(train))
-        statistics = learn_statistics(classifier, plan, train, labels_of(splits.borrowed))
+        known, statistics = None, {}
+    elif known is None:
+        known = val.select(splits.borrowed)
+        logger.info("With no training images, %d validation images serve instead.", len(known))
+        statistics = learn_statistics(classifier, plan, known, labels_of(splits.borrowed))
     else:
-        statistics = learn_statistics(classifier, plan, train, class_indices(classifier, train))
+        statistics = learn_statistics(classifier, plan, known, class_indices(classifier, known))
 
     fitting = val.select(splits.fitting)
     return Groundwork(
@@ -187,7 +187,7 @@ def prepare(
         precision,
         false_alarm,
         statistics,
-        train,
+        known,
         fitting,
         val.select(splits.calibration),
         make_outliers(request, classifier, fitting, labels_of(splits.fitting), seed),

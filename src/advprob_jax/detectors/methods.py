@@ -143,7 +143,7 @@ def _with_probes(
     if unknown := [probe for probe in probes if not callable(probe) and probe not in offered]:
         raise InputError(f"Unknown probe {unknown[0]!r}. Choose from {', '.join(offered)}.")
     kept = [m for m in measurements if not m.probe or m.probe.name in probes]
-    for function in filter(callable, probes):
+    for function in (probe for probe in probes if not isinstance(probe, str)):
         objective = Custom.of(function)
         probe = Probe(f"up_{objective.label}", objective)
         kept += [

@@ -135,13 +135,13 @@ class Sweep:
         parts, width = self.parts(number), len(self.groundwork.plan.names)
         fitting = [part[:, :width] for part in parts[: -len(self.sets)]]
         head = self.groundwork.finish(self.steps[number], fitting).head
-        inliers = None
+        inliers = {}
         for name, part in zip(self.sets, parts[-len(self.sets) :], strict=True):
             part = part[scorable(name, part)]
             column = dict(zip(self.plan.names, part.T.astype(np.float64), strict=True))
             scores = {"advprob": head(part[:, :width]), "preprocessing": -column["log_odds_x1"]}
             row = {"epsilon": self.steps[number], "set": name, "images": len(part)}
-            for method in scores if inliers else ():
+            for method in inliers:
                 found = metrics(inliers[method], scores[method])._asdict()
                 row |= {f"{metric}_{method}": found[metric] for metric in _METRICS}
             row["confidence"] = expit(column["log_odds"]).mean()

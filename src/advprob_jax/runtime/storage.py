@@ -54,6 +54,8 @@ def saving(
         draft.mkdir()
         if arrays:
             ocp.PyTreeCheckpointer().save(draft / "arrays", arrays)
+            for marker in draft.glob("arrays/commit_success.txt"):
+                marker.write_bytes(b"")  # Orbax notes the absolute path there
         yield draft
         sizes = {name: (draft / name).stat().st_size for name in _files(draft)}
         manifest = {"kind": kind, "format_version": FORMAT_VERSION, **manifest, "files": sizes}
