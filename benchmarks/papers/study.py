@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import advprob_jax as ap
+from advprob_jax.classifiers.classifier import digest
 from advprob_jax.classifiers.labels import class_indices
 from advprob_jax.data.arrays import ArraySource
 from advprob_jax.data.source import Source
@@ -82,9 +83,9 @@ class Study:
             if recipe.adds_outliers or (recipe.uses_outliers and not names):
                 names += SYNTHETIC + ["guard"] * (recipe.adds_outliers and "bim" not in fitted_on)
             inliers = self.signatures(method, "fitting")
-            contrasts = [(name, self._contrast(method, name)) for name in names]
-            kept = [contrasts[index][1] for index in outliers.worth_fitting(inliers, contrasts)]
-            head = recipe.fit_head(inliers, kept)
+            contrasts = [self._contrast(method, name) for name in names]
+            kept = [contrasts[index] for index in outliers.worth_fitting(inliers, contrasts)]
+            head = recipe.fit_head(inliers, kept, self.plan(method))
             self._scorers[key] = lambda name: head(self.signatures(method, name))
         return self._scorers[key]
 
@@ -100,7 +101,7 @@ class Study:
             return self._signers[tier].sign(source, [self.epsilon(method)], name).signatures[:, 0]
 
         columns = [plan.measurements.index(each) for each in self.plan(method).measurements]
-        return self.cached(f"{tier}-{name}", measure)[:, columns]
+        return self.cached(f"{tier}-{digest(plan.names, ())[:8]}-{name}", measure)[:, columns]
 
     def plan(self, *methods: str) -> Plan:
         plans = [make_plan(method, self.classifier.tap_names) for method in methods]
@@ -150,7 +151,7 @@ class Study:
     def _contrast(self, method: str, name: str) -> Contrast:
         rows, kind = self.signatures(method, name), name.removeprefix("fit:")
         if kind != "guard" and kind not in ATTACKS:
-            return Contrast.of(rows)
+            return Contrast(rows, rows[:0], name=kind)
         rarity = self._attacked(kind, is_reported=False)[2]
         return Contrast(rows, self.signatures(method, f"like:{kind}"), rarity)
 

@@ -143,9 +143,21 @@ def test_p_values_count_ties_and_agree_with_the_threshold(scores, doubled, rate)
 def test_experts_catch_each_kind_and_never_fall_as_a_measurement_rises(seed):
     inliers, first, second, rows = np.random.default_rng(seed).normal(size=(4, 200, 3))
     first, second = first + np.array([4, -2, 0]), second + np.array([0, 4, -2])
-    head = experts(inliers, [Contrast.of(first), Contrast.of(second)])
+    plan = make_plan("gram", ["a", "b", "c"])
+    head = experts(inliers, [Contrast.of(first), Contrast.of(second)], plan)
     assert all(ap.metrics(head(rows), head(kind)).auroc > 0.95 for kind in (first, second))
     assert all((head(rows + step) >= head(rows)).all() for step in np.eye(3))
+
+
+def test_near_and_far_experts_ignore_each_others_distances():
+    plan = make_plan("one-pass", ["a", "b", "c"])
+    inliers, outliers = np.random.default_rng(0).normal(size=(2, 2000, len(plan.names)))
+    names = "synthetic:mix", "synthetic:blur", "mine.npz"
+    head = experts(inliers, [Contrast(outliers + 1, inliers[:0], name=n) for n in names], plan)
+    near, far, own = ({*np.compress(weights > 0, plan.names)} for weights in head.weights.T)
+    assert own == {*plan.names}
+    assert own - far == {"relative_distance", "log_distance_ratio"}
+    assert near & far == {"energy", "minus_energy", "indecision"}
 
 
 def test_an_explanation_names_the_measurement_that_is_out_of_line(fitted, val):

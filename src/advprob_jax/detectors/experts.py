@@ -14,11 +14,16 @@ from typing import Self
 import numpy as np
 
 from advprob_jax.detectors.heads import Arrays, Contrast, Head
+from advprob_jax.detectors.quantities import Distance, RelativeDistance
+from advprob_jax.probes.plan import Plan
 
 _PENALTY = 5e-3
 # An expert whose outliers are easy would put its boundary far out, and stay silent on milder
 # cases. So no boundary lies more than this many in-distribution standard deviations away.
-_FURTHEST_BOUNDARY = 2.25
+_FURTHEST_BOUNDARY = 2.5
+# These kinds keep an image's textures, as an unseen class does.
+_NEAR_KINDS = ("synthetic:mix", "synthetic:turn")
+_FAR_SHARPNESS = 1.5
 
 
 @dataclass(frozen=True)
@@ -47,17 +52,32 @@ class Experts(Head):
         return (signatures - self.centre) @ self.weights + self.biases
 
 
-def experts(inliers: np.ndarray, contrasts: Sequence[Contrast]) -> Experts:
+def experts(inliers: np.ndarray, contrasts: Sequence[Contrast], plan: Plan) -> Experts:
     centre, spread = inliers.mean(axis=0, dtype=np.float64), inliers.std(axis=0, dtype=np.float64)
-    spread = np.where(spread > 1e-6 * np.abs(centre), spread, np.inf)  # a constant says nothing
+    varies = spread > 1e-6 * np.abs(centre)
     weights, biases = [], []
-    for outliers, lookalikes, rarity in contrasts:
-        normal = (np.concatenate([inliers, lookalikes]) - centre) / spread
-        slopes, bias = _rising_logistic(normal, (outliers - centre) / spread)
+    for outliers, lookalikes, rarity, name in contrasts:
+        ignored, sharpness = _speciality(name)
+        is_read = varies & [not isinstance(each.quantity, ignored) for each in plan.measurements]
+        units = np.where(is_read, spread, np.inf)
+        normal = (np.concatenate([inliers, lookalikes]) - centre) / units
+        slopes, bias = _rising_logistic(normal, (outliers - centre) / units)
         opinions = normal @ slopes
-        weights.append(slopes / spread)
-        biases.append(max(bias, -opinions.mean() - _FURTHEST_BOUNDARY * opinions.std()) - rarity)
+        bias = max(bias, -opinions.mean() - _FURTHEST_BOUNDARY * opinions.std())
+        weights.append(sharpness * slopes / units)
+        biases.append(sharpness * bias - rarity)
     return Experts(np.stack(weights, axis=1), np.array(biases), centre)
+
+
+def _speciality(name: str) -> tuple[tuple[type, ...], float]:
+    """Return the quantities that an expert ignores, and the factor on its opinion.
+
+    Plain distances notice odd textures and miss unseen classes, and relative ones do the opposite.
+    Far experts are sharpened, so that they stay out of the ranking of images that look normal.
+    """
+    if name in _NEAR_KINDS:
+        return (Distance,), 1
+    return ((RelativeDistance,), _FAR_SHARPNESS) if name.startswith("synthetic:") else ((), 1)
 
 
 def _rising_logistic(inliers: np.ndarray, outliers: np.ndarray) -> tuple[np.ndarray, float]:

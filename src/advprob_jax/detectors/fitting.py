@@ -109,11 +109,11 @@ class Groundwork:
         if not len(inliers):
             raise InputError("The classifier gives NaN or infinity on every validation image.")
         contrasts = [
-            (each.images.name, Contrast(rows, lookalikes, each.rarity))
+            Contrast(rows, lookalikes, each.rarity, each.images.name)
             for each, rows, lookalikes in zip(self.outliers, rest[::2], rest[1::2], strict=True)
         ]
         kept = worth_fitting(inliers, contrasts)
-        head = find_method(self.method).fit_head(inliers, [contrasts[index][1] for index in kept])
+        head = find_method(self.method).fit_head(inliers, [contrasts[n] for n in kept], self.plan)
         calibration = Calibration(np.sort(head(held)), self.false_alarm)
 
         used = {

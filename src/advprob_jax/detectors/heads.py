@@ -15,11 +15,13 @@ class Contrast(NamedTuple):
 
     Attributes:
         rarity: The log-odds against meeting this kind, compared with the others.
+        name: The name of the outliers' source.
     """
 
     outliers: np.ndarray
     lookalikes: np.ndarray
     rarity: float = 0
+    name: str = ""
 
     @classmethod
     def of(cls, outliers: np.ndarray) -> "Contrast":
@@ -65,23 +67,23 @@ class Linear(Head):
         return cls(**arrays)
 
 
-def as_it_is(inliers: np.ndarray, _: Sequence[Contrast]) -> Linear:
+def as_it_is(*_: object) -> Linear:
     """The one measurement is the score."""
     return Linear(np.ones(1), np.zeros(1))
 
 
-def negated(inliers: np.ndarray, _: Sequence[Contrast]) -> Linear:
+def negated(*_: object) -> Linear:
     """The one measurement is a confidence, so its negative is the score."""
     return Linear(-np.ones(1), np.zeros(1))
 
 
-def relative_sum(inliers: np.ndarray, _: Sequence[Contrast]) -> Linear:
+def relative_sum(inliers: np.ndarray, *_: object) -> Linear:
     """Each measurement is divided by its in-distribution mean, as Sastry and Oore do."""
     means = inliers.mean(axis=0, dtype=np.float64)
     return Linear(1 / np.maximum(means, 1e-7), np.zeros_like(means))
 
 
-def logistic(inliers: np.ndarray, contrasts: Sequence[Contrast]) -> Linear:
+def logistic(inliers: np.ndarray, contrasts: Sequence[Contrast], *_: object) -> Linear:
     """Logistic regression on standardised measurements."""
     from sklearn.linear_model import LogisticRegression
 
@@ -123,7 +125,7 @@ class Trees(Head):
         )
 
 
-def trees(inliers: np.ndarray, contrasts: Sequence[Contrast]) -> Trees:
+def trees(inliers: np.ndarray, contrasts: Sequence[Contrast], *_: object) -> Trees:
     import xgboost
 
     signatures, is_outlier = _labelled(inliers, contrasts)
@@ -140,6 +142,6 @@ def trees(inliers: np.ndarray, contrasts: Sequence[Contrast]) -> Trees:
 
 
 def _labelled(inliers: np.ndarray, contrasts: Sequence[Contrast]) -> tuple[np.ndarray, np.ndarray]:
-    outliers, lookalikes, _ = zip(*contrasts, strict=True)
+    outliers, lookalikes, *_ = zip(*contrasts, strict=True)
     signatures = np.concatenate([*outliers, inliers, *lookalikes], dtype=np.float64)
     return signatures, np.arange(len(signatures)) < sum(map(len, outliers))

@@ -10,6 +10,7 @@ from advprob_jax.detectors import heads
 from advprob_jax.detectors.experts import experts
 from advprob_jax.detectors.quantities import (
     Distance,
+    DistanceRatio,
     Energy,
     Flatness,
     GramDeviation,
@@ -39,7 +40,7 @@ class Method:
     """
 
     measurements: Callable[[Taps], list[Measurement]]
-    fit_head: Callable[[np.ndarray, Sequence[heads.Contrast]], heads.Head]
+    fit_head: Callable[[np.ndarray, Sequence[heads.Contrast], Plan], heads.Head]
     uses_outliers: bool = False
     adds_outliers: bool = False
 
@@ -80,12 +81,12 @@ def one_pass(taps: Taps) -> list[Measurement]:
     """
     last = taps[-1]
     logits = Energy(), Minus(Energy()), Indecision(last)
-    embedding = RelativeDistance(last), LogDistance(last, "direction")
+    embedding = RelativeDistance(last), DistanceRatio(last), LogDistance(last, "direction")
     if len(taps) == 1:
         return clean(*logits, *embedding, LogDistance(last))
     early, late = taps[min(1, len(taps) - 2)], taps[-2]
     textures = LogDistance(early), LogDistance(early, "peaks"), LogDistance(taps[0], "roughness")
-    return clean(*logits, *embedding, Flatness(late), *textures)
+    return clean(*logits, *embedding, Flatness(last), Flatness(late), *textures)
 
 
 def advprob_plus(taps: Taps) -> list[Measurement]:

@@ -116,15 +116,15 @@ def attack_outliers(
     )
 
 
-def worth_fitting(inliers: np.ndarray, contrasts: list[tuple[str, Contrast]]) -> list[int]:
+def worth_fitting(inliers: np.ndarray, contrasts: list[Contrast]) -> list[int]:
     """Return which outliers to keep: not those made by a change that is normal for these images."""
     separations = [
-        _separation(inliers, contrast.outliers) if name.startswith("synthetic:") else 1.0
-        for name, contrast in contrasts
+        _separation(inliers, each.outliers) if each.name.startswith("synthetic:") else 1.0
+        for each in contrasts
     ]
     least = min(_LEAST_SEPARATION, max(separations, default=0))
     pairs = zip(contrasts, separations, strict=True)
-    if dropped := [name for (name, _), separation in pairs if separation < least]:
+    if dropped := [each.name for each, separation in pairs if separation < least]:
         logger.info("Left out %s: too like the validation images.", ", ".join(dropped))
     return [index for index, separation in enumerate(separations) if separation >= least]
 

@@ -128,8 +128,10 @@ class RelativeDistance(_AtTap):
     """Ren et al.'s distance to the nearest class, less the distance to all classes together."""
 
     def __call__(self, outputs: Outputs, context: Context) -> Values:
-        nearest, background = (_mahalanobis(*self._read(outputs, context, i)) for i in (0, 1))
-        return nearest - background
+        return jnp.subtract(*self._distances(outputs, context))
+
+    def _distances(self, outputs: Outputs, context: Context) -> list[Values]:
+        return [_mahalanobis(*self._read(outputs, context, index)) for index in (0, 1)]
 
     @property
     def name(self) -> str:
@@ -138,6 +140,18 @@ class RelativeDistance(_AtTap):
     @property
     def statistics(self) -> tuple[Statistic, ...]:
         return Statistic("gaussians", "mean", self.tap), Statistic("background", "mean", self.tap)
+
+
+@dataclass(frozen=True)
+class DistanceRatio(RelativeDistance):
+    """The logarithm of the ratio of those two distances."""
+
+    def __call__(self, outputs: Outputs, context: Context) -> Values:
+        return jnp.subtract(*(jnp.log(each + _TINY) for each in self._distances(outputs, context)))
+
+    @property
+    def name(self) -> str:
+        return "log_distance_ratio"
 
 
 @dataclass(frozen=True)

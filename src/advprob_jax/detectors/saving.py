@@ -35,6 +35,7 @@ _QUANTITIES: dict[str, type[Quantity]] = {
     "flatness": quantities.Flatness,
     "indecision": quantities.Indecision,
     "relative_distance": quantities.RelativeDistance,
+    "distance_ratio": quantities.DistanceRatio,
     "neighbour_distance": quantities.NeighbourDistance,
     "gram_deviation": quantities.GramDeviation,
 }
