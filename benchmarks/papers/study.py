@@ -85,7 +85,7 @@ class Study:
             inliers = self.signatures(method, "fitting")
             contrasts = [self._contrast(method, name) for name in names]
             kept = [contrasts[index] for index in outliers.worth_fitting(inliers, contrasts)]
-            head = recipe.fit_head(inliers, kept, self.plan(method))
+            head = recipe.fit_head(inliers, kept, self.plan(method), self.statistics)
             self._scorers[key] = lambda name: head(self.signatures(method, name))
         return self._scorers[key]
 
@@ -120,8 +120,9 @@ class Study:
     @functools.cached_property
     def statistics(self) -> Any:
         train, plan = self.setup.train(), self.plan(*METHODS)
+        name = f"statistics-{digest(plan.statistics, ())[:8]}"
         return self.cached(
-            "statistics", lambda: learn_statistics(self.classifier, plan, train, train.labels)
+            name, lambda: learn_statistics(self.classifier, plan, train, train.labels)
         )
 
     def source(self, name: str) -> Source:

@@ -38,7 +38,7 @@ def _detector(job: Job, method: str, precision: str) -> ap.Detector:
         images = open_images(job._replace(batch=64).images())
         statistics = learn_statistics(classifier, plan, images, None)
     inliers, outliers = np.random.default_rng(0).normal(size=(2, 1000, len(plan.names)))
-    head = METHODS[method].fit_head(inliers, [Contrast.of(outliers + 1)], plan)
+    head = METHODS[method].fit_head(inliers, [Contrast.of(outliers + 1)], plan, statistics)
     calibration = Calibration(np.sort(head(inliers)), 0.05)
     return ap.Detector(
         classifier, method, plan, statistics, EPSILON, precision, head, calibration, {}, {}

@@ -13,7 +13,7 @@ from advprob_jax.detectors.heads import Contrast
 from advprob_jax.detectors.methods import make_plan
 from advprob_jax.detectors.outliers import attack_outliers
 from advprob_jax.detectors.statistics import learn_statistics
-from advprob_jax.detectors.summaries import Gaussians
+from advprob_jax.detectors.summaries import ClassPriors, Gaussians
 from benchmarks.reference.probing import to_pixels
 from tests import toy
 
@@ -144,20 +144,38 @@ def test_experts_catch_each_kind_and_never_fall_as_a_measurement_rises(seed):
     inliers, first, second, rows = np.random.default_rng(seed).normal(size=(4, 200, 3))
     first, second = first + np.array([4, -2, 0]), second + np.array([0, 4, -2])
     plan = make_plan("gram", ["a", "b", "c"])
-    head = experts(inliers, [Contrast.of(first), Contrast.of(second)], plan)
+    head = experts(inliers, [Contrast.of(first), Contrast.of(second)], plan, {})
     assert all(ap.metrics(head(rows), head(kind)).auroc > 0.95 for kind in (first, second))
     assert all((head(rows + step) >= head(rows)).all() for step in np.eye(3))
 
 
-def test_near_and_far_experts_ignore_each_others_distances():
-    plan = make_plan("one-pass", ["a", "b", "c"])
+def test_near_and_far_experts_ignore_each_others_distances(fitted):
+    plan, statistics = fitted("one-pass").plan, fitted("one-pass").statistics
     inliers, outliers = np.random.default_rng(0).normal(size=(2, 2000, len(plan.names)))
     names = "synthetic:mix", "synthetic:blur", "mine.npz"
-    head = experts(inliers, [Contrast(outliers + 1, inliers[:0], name=n) for n in names], plan)
+    head = experts(
+        inliers, [Contrast(outliers + 1, inliers[:0], name=n) for n in names], plan, statistics
+    )
     near, far, own = ({*np.compress(weights > 0, plan.names)} for weights in head.weights.T)
     assert own == {*plan.names}
     assert own - far == {"relative_distance", "log_distance_ratio"}
-    assert near & far == {"energy", "minus_energy", "indecision"}
+    assert near & far == {"known_energy", "minus_energy", "indecision"}
+
+
+def test_a_class_that_the_training_images_rule_out_is_flagged(classifier, val):
+    (images, labels), (unseen, kinds) = val, toy.pictures(300, seed=5)
+    detector = ap.fit(classifier, val=(images[labels < 2], labels[labels < 2]))
+    is_ood = detector.score(unseen).is_ood
+    assert is_ood[kinds == 2].mean() > 0.8
+    assert is_ood[kinds < 2].mean() < 0.2
+
+
+@pytest.mark.parametrize(("known", "count", "offset"), [(5, 100, -10.6), (1000, 500, 0)])
+def test_only_a_thorough_sample_rules_classes_out(known, count, offset):
+    priors, labels = ClassPriors(1000, 1), np.random.default_rng(0).integers(known, size=count)
+    priors.add(np.zeros((count, 1)), labels, labels)
+    expected = np.where(np.isin(range(1000), labels), 0, offset)
+    np.testing.assert_allclose(priors.finish()["offsets"], expected, atol=0.2)
 
 
 def test_an_explanation_names_the_measurement_that_is_out_of_line(fitted, val):

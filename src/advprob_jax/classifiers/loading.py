@@ -66,16 +66,15 @@ def load_classifier(
             interpolation=interpolation,
         )
 
-    name, names = os.fspath(source), tuple(class_names) if class_names else None
+    if class_names is not None and not len(class_names):
+        raise InputError("The list of class names is empty. Give a name per output, or no list.")
+    name, names = os.fspath(source), None if class_names is None else tuple(class_names)
     if (Path(name).expanduser() / storage.MANIFEST).exists():
         saved = ConvertedClassifier.load(name)
         known = saved.preprocessing
         chosen = preprocessing(known.framing, (known.mean, known.std))
-        architectures, arrays, names = (
-            [saved.architecture],
-            saved.weights,
-            names or saved.class_names,
-        )
+        architectures, arrays = [saved.architecture], saved.weights
+        names = names or saved.class_names
     else:
         model = _locate(name)
         conversion = _convert(model, weights, is_checked=check is not None)

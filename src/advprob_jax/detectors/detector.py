@@ -166,7 +166,7 @@ class Detector:
             raise InputError(f"{self.method} needs the signatures of some outliers.")
         check_enough(len(inliers), self.false_alarm, "")
         fitting, held = np.array_split(np.random.default_rng(seed).permutation(inliers), 2)
-        head = method.fit_head(fitting, contrasts, self.plan)
+        head = method.fit_head(fitting, contrasts, self.plan, self.statistics)
         counts = {
             "fitting": len(fitting),
             "calibration": len(held),

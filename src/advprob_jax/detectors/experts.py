@@ -15,7 +15,7 @@ import numpy as np
 
 from advprob_jax.detectors.heads import Arrays, Contrast, Head
 from advprob_jax.detectors.quantities import Distance, RelativeDistance
-from advprob_jax.probes.plan import Plan
+from advprob_jax.probes.plan import Plan, Statistics
 
 _PENALTY = 5e-3
 # An expert whose outliers are easy would put its boundary far out, and stay silent on milder
@@ -24,6 +24,7 @@ _FURTHEST_BOUNDARY = 2.5
 # These kinds keep an image's textures, as an unseen class does.
 _NEAR_KINDS = ("synthetic:mix", "synthetic:turn")
 _FAR_SHARPNESS = 1.5
+_STRANGER_SLOPE = 3
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,9 @@ class Experts(Head):
         return (signatures - self.centre) @ self.weights + self.biases
 
 
-def experts(inliers: np.ndarray, contrasts: Sequence[Contrast], plan: Plan) -> Experts:
+def experts(
+    inliers: np.ndarray, contrasts: Sequence[Contrast], plan: Plan, statistics: Statistics
+) -> Experts:
     centre, spread = inliers.mean(axis=0, dtype=np.float64), inliers.std(axis=0, dtype=np.float64)
     varies = spread > 1e-6 * np.abs(centre)
     weights, biases = [], []
@@ -66,7 +69,21 @@ def experts(inliers: np.ndarray, contrasts: Sequence[Contrast], plan: Plan) -> E
         bias = max(bias, -opinions.mean() - _FURTHEST_BOUNDARY * opinions.std())
         weights.append(sharpness * slopes / units)
         biases.append(sharpness * bias - rarity)
+    if share := _share_ruled_out(plan, statistics):
+        # No outlier that we can make looks like a class that the network knows and the user does
+        # not want. Such an image is classified with confidence, but its embedding points elsewhere.
+        is_read = varies & [
+            getattr(m.quantity, "view", "") == "direction" for m in plan.measurements
+        ]
+        weights.append(_STRANGER_SLOPE / np.where(is_read, spread, np.inf))
+        biases.append(np.log(share) - _STRANGER_SLOPE)
     return Experts(np.stack(weights, axis=1), np.array(biases), centre)
+
+
+def _share_ruled_out(plan: Plan, statistics: Statistics) -> float:
+    """Return the share of the classifier's classes that the training images rule out."""
+    priors = [statistics[each.key] for each in plan.statistics if each.summary == "class_priors"]
+    return float(1 - np.exp(priors[0]["offsets"]).mean()) if priors else 0
 
 
 def _speciality(name: str) -> tuple[tuple[type, ...], float]:

@@ -113,7 +113,8 @@ class Groundwork:
             for each, rows, lookalikes in zip(self.outliers, rest[::2], rest[1::2], strict=True)
         ]
         kept = worth_fitting(inliers, contrasts)
-        head = find_method(self.method).fit_head(inliers, [contrasts[n] for n in kept], self.plan)
+        fit_head = find_method(self.method).fit_head
+        head = fit_head(inliers, [contrasts[n] for n in kept], self.plan, self.statistics)
         calibration = Calibration(np.sort(head(held)), self.false_alarm)
 
         used = {

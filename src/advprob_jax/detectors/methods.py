@@ -15,6 +15,7 @@ from advprob_jax.detectors.quantities import (
     Flatness,
     GramDeviation,
     Indecision,
+    KnownEnergy,
     LogDistance,
     Minus,
     NeighbourDistance,
@@ -22,7 +23,7 @@ from advprob_jax.detectors.quantities import (
 )
 from advprob_jax.errors import InputError
 from advprob_jax.probes.objectives import Cosine, Custom, Kept, LogOdds, six_probes
-from advprob_jax.probes.plan import Measurement, Plan, Probe, Quantity
+from advprob_jax.probes.plan import Measurement, Plan, Probe, Quantity, Statistics
 
 Taps = Sequence[str]
 ODIN_TEMPERATURE = 1000.0
@@ -40,7 +41,7 @@ class Method:
     """
 
     measurements: Callable[[Taps], list[Measurement]]
-    fit_head: Callable[[np.ndarray, Sequence[heads.Contrast], Plan], heads.Head]
+    fit_head: Callable[[np.ndarray, Sequence[heads.Contrast], Plan, Statistics], heads.Head]
     uses_outliers: bool = False
     adds_outliers: bool = False
 
@@ -80,7 +81,7 @@ def one_pass(taps: Taps) -> list[Measurement]:
     Energy appears with both signs: unfamiliar images have small logits, and attacks huge ones.
     """
     last = taps[-1]
-    logits = Energy(), Minus(Energy()), Indecision(last)
+    logits = KnownEnergy(last), Minus(Energy()), Indecision(last)
     embedding = RelativeDistance(last), DistanceRatio(last), LogDistance(last, "direction")
     if len(taps) == 1:
         return clean(*logits, *embedding, LogDistance(last))

@@ -40,20 +40,43 @@ class Minus(Quantity):
 
 
 @dataclass(frozen=True)
-class Indecision(Quantity):
+class _OfKnownClasses(Quantity):
+    """A quantity of the logits that discounts classes which the training images rule out."""
+
+    tap: str
+
+    @property
+    def statistics(self) -> tuple[Statistic, ...]:
+        return (Statistic("class_priors", "mean", self.tap),)
+
+    def _logits(self, outputs: Outputs, context: Context) -> Array:
+        return outputs.logits + context.statistics[self.statistics[0].key]["offsets"][None]
+
+
+@dataclass(frozen=True)
+class KnownEnergy(_OfKnownClasses):
+    def __call__(self, outputs: Outputs, context: Context) -> Values:
+        return -jax.nn.logsumexp(self._logits(outputs, context), axis=1)
+
+    @property
+    def name(self) -> str:
+        return "known_energy"
+
+
+@dataclass(frozen=True)
+class Indecision(_OfKnownClasses):
     """Minus the top logit's lead over the mean logit, per unit of the embedding's radius.
 
     After Liu and Qin: at the same distance from the centre of the training embeddings, an
     unfamiliar image lies nearer the decision boundaries.
     """
 
-    tap: str
-
     def __call__(self, outputs: Outputs, context: Context) -> Values:
-        means = jnp.asarray(context.statistics[self.statistics[0].key]["means"])
+        means = jnp.asarray(context.statistics[self.statistics[1].key]["means"])
         centre = means.sum(axis=0, keepdims=True) / jnp.maximum(means.any(axis=1).sum(), 1)
         radius = jnp.linalg.norm(outputs.embedding - centre, axis=1)
-        return (outputs.logits.mean(axis=1) - outputs.logits.max(axis=1)) / (radius + _TINY)
+        lead = self._logits(outputs, context).max(axis=1) - outputs.logits.mean(axis=1)
+        return -lead / (radius + _TINY)
 
     @property
     def name(self) -> str:
@@ -61,7 +84,7 @@ class Indecision(Quantity):
 
     @property
     def statistics(self) -> tuple[Statistic, ...]:
-        return (Statistic("class_means", "mean", self.tap),)
+        return *super().statistics, Statistic("class_means", "mean", self.tap)
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,7 @@ _QUANTITIES: dict[str, type[Quantity]] = {
     "kept": objectives.Kept,
     "displacement": objectives.Displacement,
     "energy": quantities.Energy,
+    "known_energy": quantities.KnownEnergy,
     "distance": quantities.Distance,
     "log_distance": quantities.LogDistance,
     "flatness": quantities.Flatness,

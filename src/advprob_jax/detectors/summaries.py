@@ -30,6 +30,20 @@ class ClassMeans:
         return {"means": self.sums / np.maximum(self.counts, 1)[:, None]}
 
 
+class ClassPriors(ClassMeans):
+    """By how much to lower the logit of a class that has no images, as a logarithm.
+
+    By Good and Turing, such classes together are about as likely as those that were seen once. So
+    five classes of a thousand, seen often, rule out the rest, and a thin sample rules out nothing.
+    """
+
+    def finish(self) -> Arrays:
+        is_seen = self.counts > 0
+        missing = ((self.counts == 1).sum() + 0.5) / (self.counts.sum() + 1)
+        odds = missing / max((~is_seen).sum(), 1) / ((1 - missing) / is_seen.sum())
+        return {"offsets": np.where(is_seen, 0, np.log(min(odds, 1)))}
+
+
 class Gaussians(ClassMeans):
     """One Gaussian per class that has images, with a tied and shrunk covariance.
 
@@ -116,6 +130,7 @@ class Bounds:
 
 SUMMARIES: dict[str, Callable[[int, int], Summary]] = {
     "class_means": ClassMeans,
+    "class_priors": ClassPriors,
     "gaussians": Gaussians,
     "background": Background,
     "bank": Bank,
