@@ -16,5 +16,6 @@ def publish(name: str, text: str) -> None:
     """Replace what stands between `<!-- NAME -->` and `<!-- end -->`, on whichever page."""
     place = re.compile(f"(<!-- {name} -->\n).*?(<!-- end -->)", re.DOTALL)
     for page in DOCS.glob("*.md"):
-        old = page.read_text("utf-8")
-        page.write_text(place.sub(lambda match: f"{match[1]}\n{text}\n{match[2]}", old), "utf-8")
+        new, count = place.subn(lambda m: f"{m[1]}\n{text}\n{m[2]}", page.read_text("utf-8"))
+        if count:
+            page.write_text(new, "utf-8")

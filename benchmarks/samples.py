@@ -23,9 +23,10 @@ def path(name: str) -> Path:
 
 
 def images(name: str, count: int | None = None) -> tuple[np.ndarray, np.ndarray]:
-    """Return the last images of a file, and their labels."""
+    """Return the last images of a file, and their labels if it has any."""
     with np.load(path(f"images/{name}.npz")) as file:
-        return file["images"][-(count or 0) :], file["labels"][-(count or 0) :].astype(np.int64)
+        rows, labels = slice(-(count or 0), None), file.get("labels", np.zeros(0))
+        return file["images"][rows], labels[rows].astype(np.int64)
 
 
 def classifier(network: str) -> ap.Classifier:

@@ -11,7 +11,7 @@ from benchmarks.markdown import table
 from benchmarks.race import Arena, Entry, Timing, processor
 from benchmarks.reference.networks import NETWORKS
 from benchmarks.timing import ours, pytorch
-from benchmarks.timing.job import Job
+from benchmarks.timing.job import Job, errors
 
 TASKS = {
     "forward": {"probes": 0},
@@ -22,13 +22,6 @@ TASKS = {
 }
 EXTRAS = ["one-pass", "latency", "mixed"]
 LOOP = "paper's loop"
-
-
-def errors(found: np.ndarray, expected: np.ndarray) -> tuple[float, float]:
-    """Return the median log-odds error, and the share of images whose errors are all within 0.1."""
-    columns = [n for n in range(found.shape[1]) if n % 10 in (0, 2, 3, 4, 5, 6)]
-    gaps = np.abs(found[:, columns] - expected[:, columns])
-    return float(np.median(gaps)), float((gaps.max(axis=1) < 0.1).mean())
 
 
 def check(results: dict[str, np.ndarray]) -> None:

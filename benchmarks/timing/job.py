@@ -32,3 +32,10 @@ class Job(NamedTuple):
 
 def class_means(classes: int, width: int) -> np.ndarray:
     return np.random.default_rng(0).random((classes, width), np.float32)
+
+
+def errors(found: np.ndarray, expected: np.ndarray) -> tuple[float, float]:
+    """Return the median log-odds error, and the share of images whose errors are all within 0.1."""
+    columns = [n for n in range(found.shape[1]) if n % 10 in (0, 2, 3, 4, 5, 6)]
+    gaps = np.abs(found[:, columns] - expected[:, columns])
+    return float(np.median(gaps)), float((gaps.max(axis=1) < 0.1).mean())

@@ -8,7 +8,7 @@ import zipfile
 import zlib
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -123,6 +123,6 @@ def _without_borders(source: pictures.PictureSource) -> Source:
     """ODIN's cropped sets are 36×36 with a black border of 2, which would give them away."""
 
     def fetch_centre(index: int) -> Image.Image:
-        return ImageOps.crop(pictures.load(source.fetch(index)), 2)
+        return ImageOps.crop(pictures.load(cast(Location | bytes, source.fetch(index))), 2)
 
     return pictures.PictureSource(source.name, source.names, fetch_centre)

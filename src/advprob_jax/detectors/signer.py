@@ -42,8 +42,7 @@ class Signed(NamedTuple):
     @classmethod
     def regroup(cls, parts: Iterable["Signed"], rows: int) -> Iterator["Signed"]:
         """Cut a stream anew, into parts of exactly so many rows and a last one with the rest."""
-        pending: list[Signed] = []
-        count = 0
+        pending, count = [], 0
         for part in parts:
             pending.append(part)
             count += len(part.indices)

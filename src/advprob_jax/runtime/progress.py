@@ -16,26 +16,28 @@ _SECONDS_BEFORE_BAR, _SECONDS_BETWEEN_LINES = 0.5, 30
 @contextmanager
 def progress(title: str | None, total: int) -> Iterator[Callable[[int], None]]:
     """Yield a function that counts finished items. Without a terminal, log now and then."""
-    if title is None:
-        yield lambda _: None
-        return
-    console = Console(stderr=True)
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    bar = Progress(*columns, console=console, transient=True, redirect_stdout=False)
-    task = bar.add_task(title, total=total)
-    last = time.monotonic()
+    done, last, bar = 0, time.monotonic(), None
 
     def advance(count: int) -> None:
-        nonlocal last
-        bar.advance(task, count)
+        nonlocal done, last, bar
+        done += count
         waited = time.monotonic() - last
-        if console.is_terminal and waited > _SECONDS_BEFORE_BAR:
+        if title is None or waited < _SECONDS_BEFORE_BAR:
+            return
+        if bar is None:
+            columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+            console = Console(stderr=True)
+            bar = Progress(*columns, console=console, transient=True, redirect_stdout=False)
+            bar.add_task(title, total=total, completed=done)
+        if bar.console.is_terminal:
+            bar.update(bar.task_ids[0], completed=done)
             bar.start()
-        elif not console.is_terminal and waited > _SECONDS_BETWEEN_LINES:
-            logger.info("%s: %d of %d", title, bar.tasks[0].completed, total)
+        elif waited > _SECONDS_BETWEEN_LINES:
+            logger.info("%s: %d of %d", title, done, total)
             last = time.monotonic()
 
     try:
         yield advance
     finally:
-        bar.live.stop()
+        if bar is not None:
+            bar.live.stop()
