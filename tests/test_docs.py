@@ -26,7 +26,7 @@ def workplace(checkpoint, train, val, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/guide.md", "docs/service.md", "docs/methods.md"]
+    "page", ["README.md", *(f"docs/{name}.md" for name in ("guide", "service", "methods", "scale"))]
 )
 def test_the_examples_run(page, workplace, advprob, fitted):
     fitted("one-pass").save("detector")
