@@ -7,7 +7,7 @@ demo: .venv/installed-base
 	$(BIN)/advprob demo
 
 test: .venv/installed-test
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: .venv/installed-test
 	$(BIN)/ruff check
@@ -26,5 +26,5 @@ $(BIN)/pip:
 	touch $@
 
 .venv/installed-test: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable ".[test,lint]"
+	$(BIN)/pip install --quiet --no-compile --editable ".[test,lint]"
 	touch $@

@@ -165,8 +165,11 @@ def randomised(build: Callable[[], nn.Module], size: int = 32, seed: int = 0) ->
 
 
 def pretrained(network: nn.Module, path: Path) -> nn.Module:
-    """Load one of the CIFAR checkpoints, whose norms keep no count of batches."""
-    state = torch.load(path, map_location="cpu", weights_only=True)
+    """Load one of the CIFAR checkpoints, whose norms keep no count of batches.
+
+    PyTorch reads their old format only by running the pickle, so the file must be trusted.
+    """
+    state = torch.load(path, map_location="cpu", weights_only=False)
     state = state.get("state_dict", state)
     network.load_state_dict({key.removeprefix("module."): value for key, value in state.items()})
     return network.eval().requires_grad_(False)

@@ -56,7 +56,7 @@ def convert(
     """
     try:
         return _convert(read_contents(Path(path)), weights, config or {})
-    except (CheckpointError, FileNotFoundError, IsADirectoryError, PermissionError):
+    except CheckpointError, FileNotFoundError, IsADirectoryError, PermissionError:
         raise
     except Exception as error:  # damaged bytes can upset a parser in any way at all
         raise CheckpointError(

@@ -26,7 +26,7 @@ class Record:
         record.arguments, record.entries = arguments, {}
         return record
 
-    def __call__(self, *arguments: Any) -> "Record":
+    def __call__(self, *arguments: Any) -> Record:
         return Record(*arguments)  # a method is pickled as a call of what `getattr` gave
 
     def __setstate__(self, state: Any) -> None:

@@ -3,6 +3,7 @@ import hashlib
 import http.server
 import pickle
 import shutil
+import sys
 import tarfile
 import threading
 import zipfile
@@ -90,6 +91,7 @@ def test_an_openood_list(ending, encoding, tmp_path):
     assert_holds(lists / "test.txt")
 
 
+@pytest.mark.skipif(sys.version_info >= (3, 15), reason="TFDS cannot be installed")
 def test_a_data_set_that_tfds_prepared(tmp_path, monkeypatch):
     monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path))
     import tensorflow_datasets as tfds

@@ -43,7 +43,7 @@ class Stage(nnx.Module):
     shrink: int  # by how much it divides each side
     late_shrink: int = 1  # the part of that which comes after most of its work
 
-    def __call__(self, x: Maps, operations: "Operations") -> Maps:
+    def __call__(self, x: Maps, operations: Operations) -> Maps:
         raise NotImplementedError
 
 
@@ -60,7 +60,7 @@ class Operations:
             outputs.append(stage(outputs[-1], self))
         return outputs[1:]
 
-    def for_dense_block(self, x: Maps, growth: int) -> "Operations":
+    def for_dense_block(self, x: Maps, growth: int) -> Operations:
         """Return the operations for a dense block on `x`. They may have a layout of their own."""
         return self
 

@@ -26,7 +26,7 @@ class State(NamedTuple):
     optimiser: Any
 
     @classmethod
-    def of(cls, weights: Weights, optimiser: optax.GradientTransformation) -> "State":
+    def of(cls, weights: Weights, optimiser: optax.GradientTransformation) -> State:
         parameters, running = (
             {
                 name: {key: a for key, a in arrays.items() if (key in _RUNNING) == is_running}

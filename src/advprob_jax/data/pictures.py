@@ -48,7 +48,7 @@ class PictureSource(Source):
             return Batch(np.zeros((1, *framing.shape), np.uint8), [reason])
         return ArraySource(picture[None], self.names[index]).read(np.arange(1), framing)
 
-    def label_by_folder(self, paths: Sequence[str]) -> "PictureSource":
+    def label_by_folder(self, paths: Sequence[str]) -> PictureSource:
         """Take each picture's class from the first folder in which the relative `paths` differ."""
         folders = [path.split("/")[:-1] for path in paths]
         shared = len(os.path.commonprefix(folders))  # noqa: RUF071 (these are lists of parts)

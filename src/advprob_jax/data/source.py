@@ -76,14 +76,14 @@ class Source(ABC):
         """For attacked images, whether each attack succeeded."""
         return None
 
-    def successful(self) -> "Source":
+    def successful(self) -> Source:
         """Leave out any failed attacks, which are not outliers."""
         if self.success is None or self.success.all():
             return self
         logger.info("Left out %d failed attacks in %s.", (~self.success).sum(), self.name)
         return self.select(np.flatnonzero(self.success))
 
-    def select(self, indices: np.ndarray | range, name: str | None = None) -> "Source":
+    def select(self, indices: np.ndarray | range, name: str | None = None) -> Source:
         return Selection(self, indices, name or self.name)
 
     def batches(self, framing: Framing, size: int = 64) -> Iterator[Batch]:

@@ -33,7 +33,7 @@ def open_tfds(name: str) -> Source:
     try:
         import tensorflow_datasets as tfds
     except ImportError as error:
-        raise InputError('tfds: sources need the extra: pip install ".[tfds]".') from error
+        raise InputError('tfds: sources need Python 3.14, and pip install ".[tfds]".') from error
     data_set, _, split = name.removeprefix("tfds:").rpartition(":")
     if not data_set:
         raise InputError(f"{name} names no split. Write tfds:NAME:SPLIT.")

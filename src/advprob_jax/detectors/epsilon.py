@@ -51,7 +51,7 @@ def _expand(text: str) -> list[float]:
         start, stop, step = map(Decimal, text.split(":"))
         if step > 0 and 0 <= (count := (stop - start) // step) < _MOST_EPSILONS and start <= stop:
             return [float(start + n * step) for n in range(int(count) + 1)]
-    except (ValueError, ArithmeticError):
+    except ValueError, ArithmeticError:
         pass
     raise InputError(
         f"Cannot read the epsilons {text!r}. Write values, and rising START:STOP:STEP ranges of up "

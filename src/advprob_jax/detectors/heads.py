@@ -24,7 +24,7 @@ class Contrast(NamedTuple):
     name: str = ""
 
     @classmethod
-    def of(cls, outliers: np.ndarray) -> "Contrast":
+    def of(cls, outliers: np.ndarray) -> Contrast:
         return cls(outliers, outliers[:0])
 
 
@@ -43,7 +43,7 @@ class Head(Protocol):
         """Write any file that is not an array."""
 
     @classmethod
-    def restore(cls, arrays: Arrays, folder: Path) -> "Head": ...
+    def restore(cls, arrays: Arrays, folder: Path) -> Head: ...
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ def logistic(inliers: np.ndarray, contrasts: Sequence[Contrast], *_: object) -> 
 
     signatures, is_outlier = _labelled(inliers, contrasts)
     centre, spread = inliers.mean(axis=0, dtype=np.float64), signatures.std(axis=0) + 1e-12
-    model = LogisticRegression(C=100, class_weight="balanced", max_iter=1000)
+    model = LogisticRegression(alpha=0.01, class_weight="balanced", max_iter=1000)
     model.fit((signatures - centre) / spread, is_outlier)
     return Linear(model.coef_[0] / spread, centre)
 

@@ -131,11 +131,11 @@ def worth_fitting(inliers: np.ndarray, contrasts: list[Contrast]) -> list[int]:
 
 def _separation(inliers: np.ndarray, outliers: np.ndarray) -> float:
     """Return the AUROC of a linear head, over two folds."""
-    from scipy.stats import mannwhitneyu
+    from sklearn.metrics import roc_auc_score
 
     areas = []
     for seen, unseen in ((0, 1), (1, 0)):
         head = logistic(inliers[seen::2], [Contrast.of(outliers[seen::2])])
-        sides = head(outliers[unseen::2]), head(inliers[unseen::2])
-        areas.append(mannwhitneyu(*sides).statistic / (len(sides[0]) * len(sides[1])))
+        sides = head(inliers[unseen::2]), head(outliers[unseen::2])
+        areas.append(roc_auc_score(np.repeat([0, 1], list(map(len, sides))), np.concatenate(sides)))
     return float(np.mean(areas))

@@ -44,7 +44,7 @@ class Team:
         return (
             detector.precision == self.leader.precision
             and detector.classifier.fingerprint == self.leader.classifier.fingerprint
-            and all(map(np.array_equal, ours, theirs))
+            and all(map(np.array_equal, ours, theirs, strict=True))
         )
 
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -23,7 +23,7 @@ class Signed(NamedTuple):
     errors: np.ndarray  # a message or None
 
     @classmethod
-    def of(cls, done: Done) -> "Signed":
+    def of(cls, done: Done) -> Signed:
         predictions, signatures, embeddings = done.results
         is_good = done.batch.is_readable & np.isfinite(signatures).all(axis=(1, 2))
         errors = [error or "The classifier's outputs are not finite" for error in done.batch.errors]
@@ -36,11 +36,11 @@ class Signed(NamedTuple):
         )
 
     @classmethod
-    def join(cls, parts: Sequence["Signed"]) -> "Signed":
+    def join(cls, parts: Sequence[Signed]) -> Signed:
         return cls(*map(np.concatenate, zip(*parts, strict=True)))
 
     @classmethod
-    def regroup(cls, parts: Iterable["Signed"], rows: int) -> Iterator["Signed"]:
+    def regroup(cls, parts: Iterable[Self], rows: int) -> Iterator[Signed]:
         """Cut a stream anew, into parts of exactly so many rows and a last one with the rest."""
         pending, count = [], 0
         for part in parts:

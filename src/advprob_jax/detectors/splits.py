@@ -45,7 +45,7 @@ def split(
         if (is_seen := is_usable & np.isin(digests["val"], digests["train"])).any():
             logger.warning("Left out %d validation images that are also in train.", is_seen.sum())
         is_usable &= ~is_seen
-    check_enough(is_usable.sum(), false_alarm, " that are readable and are not in train")
+    check_enough(int(is_usable.sum()), false_alarm, " that are readable and are not in train")
     order = np.random.default_rng(seed).permutation(np.flatnonzero(is_usable))
     count = max(len(order) // 3, images_needed(false_alarm)) if borrow else len(order) // 2
     calibration, rest = np.split(order, [count])
@@ -59,9 +59,8 @@ def readable_digests(source: Source, framing: Framing) -> np.ndarray:
         raise InputError(f"{source.name} holds no images.")
     digests = source.digests(framing)
     if len(unreadable := np.flatnonzero(digests == 0)):
-        example = (
-            f"{source.image_name(unreadable[0])}: {source.read(unreadable[:1], framing).errors[0]}"
-        )
+        error = source.read(unreadable[:1], framing).errors[0]
+        example = f"{source.image_name(int(unreadable[0]))}: {error}"
         if len(unreadable) == len(source):
             raise InputError(f"No image of {source.name} can be read. {example}.")
         logger.warning(

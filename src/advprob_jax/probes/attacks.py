@@ -142,7 +142,7 @@ class Attacked:
     success: np.ndarray
 
     @classmethod
-    def join(cls, parts: Iterable["Attacked"]) -> "Attacked":
+    def join(cls, parts: Iterable[Attacked]) -> Attacked:
         if not (fields := [(part.images, part.labels, part.success) for part in parts]):
             raise InputError("There are no images to attack.")
         return cls(*map(np.concatenate, zip(*fields, strict=True)))

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import platformdirs
-from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
+from jax.core import eval_jaxpr
 
 from advprob_jax.runtime.hardware import Hardware
 
@@ -64,9 +64,7 @@ class Program:
             traced, shapes = jax.make_jaxpr(self.function, return_shape=True)(*arguments)
 
         def step(constants: list[jax.Array], *arguments: Any) -> Any:
-            results = jaxpr_as_fun(ClosedJaxpr(traced.jaxpr, constants))(
-                *jax.tree.leaves(arguments)
-            )
+            results = eval_jaxpr(traced, constants, *jax.tree.leaves(arguments))
             return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
         return step, list(traced.consts)

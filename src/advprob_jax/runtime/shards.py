@@ -98,7 +98,7 @@ class Shards:
             for draft in Path(self.folder.path).glob(".*.draft"):
                 draft.unlink(missing_ok=True)
 
-    def tables(self, columns: list[str] | None = None) -> Iterator["pyarrow.Table"]:
+    def tables(self, columns: list[str] | None = None) -> Iterator[pyarrow.Table]:
         from pyarrow import parquet
 
         if missing := self.missing():

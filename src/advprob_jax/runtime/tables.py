@@ -107,7 +107,7 @@ def _write_parquet(file: IO[bytes], parts: Iterable[Columns]) -> None:
             writer.write_table(table)
 
 
-def _arrow(part: Columns) -> "pyarrow.Table":
+def _arrow(part: Columns) -> pyarrow.Table:
     import pyarrow
 
     def convert(column: Any) -> pyarrow.Array:

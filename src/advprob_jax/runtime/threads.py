@@ -4,13 +4,9 @@ import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 
-def map_ahead(
+def map_ahead[Item, Result](
     function: Callable[[Item], Result], items: Iterable[Item], workers: int
 ) -> Iterator[Result]:
     """Like `map`, on `workers` threads, with at most two items per thread under way.
@@ -39,7 +35,9 @@ def map_ahead(
         pool.shutdown(cancel_futures=True)
 
 
-def gather(items: Iterable[Item], least: int, size: Callable[[Item], int]) -> Iterator[list[Item]]:
+def gather[Item](
+    items: Iterable[Item], least: int, size: Callable[[Item], int]
+) -> Iterator[list[Item]]:
     """Group consecutive items until their sizes add up to `least`, or the items end.
 
     Examples:
