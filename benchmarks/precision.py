@@ -20,8 +20,12 @@ def tested(name: str, count: int) -> np.ndarray:
 
 
 def ours(network: str, count: int) -> dict[str, tuple[np.ndarray, float, np.ndarray]]:
-    """Fit one detector in float32. Return its signatures, AUROC and verdicts in each precision."""
+    """Fit one detector in float32. Return its signatures, AUROC and verdicts in each precision.
+
+    Mixed precision takes an accelerator's settings, which a CPU emulates.
+    """
     import advprob_jax as ap
+    from advprob_jax.classifiers.converted import ConvertedClassifier
 
     cifar, isun = (samples.path(f"images/{name}.npz") for name in (SETS[0], "isun"))
     detector = ap.fit(
@@ -34,8 +38,11 @@ def ours(network: str, count: int) -> dict[str, tuple[np.ndarray, float, np.ndar
         precision="float32",
     )
     images, found = np.concatenate([tested(name, count) for name in SETS]), {}
-    for precision in ("float32", "mixed"):
-        result = replace(detector, precision=precision).score(images)
+    usual = detector.classifier
+    parts = usual.architecture, usual.weights, usual.preprocessing
+    rounding = ConvertedClassifier(*parts, hardware=replace(usual.hardware, is_cpu=False))
+    for precision, classifier in {"float32": usual, "mixed": rounding}.items():
+        result = replace(detector, classifier=classifier, precision=precision).score(images)
         auroc = ap.metrics(*np.split(result.score, [2 * count])).auroc
         found[precision] = result.signature, auroc, result.is_ood
     return found

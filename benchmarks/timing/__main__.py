@@ -120,7 +120,7 @@ def main() -> None:
                 pytorch.save_checkpoint,
                 job := Job(network, Path(folder), arguments.batch, 6),
             )
-            for task in arguments.tasks:
+            for task in (t for t in arguments.tasks if t != "mixed" or device != "cpu"):
                 if task in TASKS:
                     cells = compare(arena, job._replace(**TASKS[task]), arguments.rounds, forms)
                     rows.append([network, task, *cells])

@@ -87,7 +87,7 @@ def _step(job: Job, form: str, size: int, stack: bool, autocast: bool) -> Run:
     def step(pixels: Tensor) -> Tensor:
         with (
             torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=False),
-            torch.autocast(DEVICE, torch.bfloat16, enabled=autocast, cache_enabled=DEVICE == "cpu"),
+            torch.autocast(DEVICE, torch.bfloat16, enabled=autocast, cache_enabled=False),
         ):
             parts = pixels.split(size)
             return torch.cat(

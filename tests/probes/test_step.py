@@ -66,11 +66,10 @@ def test_the_columns_are_named_in_order(fitted):
     assert fitted("advprob").plan.passes == 11
 
 
-@pytest.mark.parametrize("is_cpu", [False, True])
-def test_mixed_precision_errs_by_a_small_part_of_the_probes_effect(is_cpu, classifier, train):
+def test_mixed_precision_errs_by_a_small_part_of_the_probes_effect(classifier, train):
     exact = sign(signer_for(classifier, train))
-    machine = {"is_cpu": is_cpu, "has_bfloat16": True}
-    mixed = sign(signer_for(classifier, train, precision="mixed", machine=machine))
+    mixed = sign(signer_for(classifier, train, precision="mixed", machine={"is_cpu": False}))
+    np.testing.assert_array_equal(sign(signer_for(classifier, train, precision="mixed")), exact)
 
     errors, effects = np.abs(mixed - exact)[:, 2:7], np.abs(exact[:, 2:7] - exact[:, :1])
     np.testing.assert_allclose(mixed[:, :2], exact[:, :2], atol=1e-4)
@@ -81,9 +80,7 @@ def test_mixed_precision_errs_by_a_small_part_of_the_probes_effect(is_cpu, class
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 @pytest.mark.parametrize(("precision", "rounded_passes"), [("float32", 0), ("mixed", 2)])
 def test_the_step_lowers_for_accelerators(platform, precision, rounded_passes, classifier, train):
-    signer = signer_for(
-        classifier, train, precision=precision, machine={"is_cpu": False, "has_bfloat16": True}
-    )
+    signer = signer_for(classifier, train, precision=precision, machine={"is_cpu": False})
     arguments = np.zeros((8, 32, 32, 3), np.float32), np.zeros(1, np.float32)
     step, constants = signer.program.trace(*arguments)
 

@@ -30,7 +30,7 @@ class FrozenConvolution:
         self._prepared: dict[Any, Array] = {}
 
     def __call__(self, x: Maps, dtype: DTypeLike, gradient_dtype: DTypeLike) -> Maps:
-        """Convolve with operands rounded to `dtype`, and pull back in `gradient_dtype`."""
+        """Convolve. An accelerator rounds the operands to `dtype`, and the pullback's likewise."""
         sides = x.shape[1:3]
         return linear(
             lambda x: self._forward(x, dtype), lambda y: self._gradient(y, sides, gradient_dtype)
@@ -41,15 +41,15 @@ class FrozenConvolution:
             return self._native(x, dtype)
         sides = tuple(-(-side // self.stride) for side in x.shape[1:3])
         if self.stride == 1:
-            return self._convolve(x, sides, dtype, is_flipped=False)
+            return self._convolve(x, sides, is_flipped=False)
         if len(self.kernel) == 1:
-            return self._convolve(x[:, ::2, ::2], sides, dtype, is_flipped=False)
+            return self._convolve(x[:, ::2, ::2], sides, is_flipped=False)
         problem = self._problem(len(x), sides, is_flipped=False)
         strided = problem._replace(taps=len(self.kernel), inputs=self.kernel.shape[2])
         cheapest = min(form.cost(problem, self.hardware) for form in candidates(problem.taps))
         if Direct().cost(strided, self.hardware) <= cheapest:
             return self._native(x, jnp.float32)
-        return self._convolve(_space_to_depth(x), sides, dtype, is_flipped=False)
+        return self._convolve(_space_to_depth(x), sides, is_flipped=False)
 
     def _gradient(self, cotangent: Maps, sides: tuple[int, ...], dtype: DTypeLike) -> Maps:
         if not self.hardware.is_cpu:
@@ -58,7 +58,7 @@ class FrozenConvolution:
 
         @fold_batches
         def convolve(cotangent: Maps) -> Maps:
-            return self._convolve(cotangent, cotangent.shape[1:3], dtype, is_flipped=True)
+            return self._convolve(cotangent, cotangent.shape[1:3], is_flipped=True)
 
         gradient = convolve(cotangent)
         if self.stride == 1:
@@ -86,17 +86,13 @@ class FrozenConvolution:
         (height, width), (taps, _, *channels) = sides, self._unstrided[0].shape
         return Problem(batch, height, width, taps, *(channels[::-1] if is_flipped else channels))
 
-    def _convolve(
-        self, x: Maps, sides: tuple[int, ...], dtype: DTypeLike, *, is_flipped: bool
-    ) -> Maps:
+    def _convolve(self, x: Maps, sides: tuple[int, ...], *, is_flipped: bool) -> Maps:
         problem = self._problem(len(x), sides, is_flipped=is_flipped)
         form = min(candidates(problem.taps), key=lambda form: form.cost(problem, self.hardware))
         kernel, padding = self._unstrided
         if is_flipped:
             kernel, padding = kernel[::-1, ::-1].swapaxes(2, 3), problem.taps - 1 - padding
-        if form == Direct() and problem.taps > 1:
-            dtype = jnp.float32  # XLA's bfloat16 convolution is no faster
-        prepared = self.constant((form, is_flipped), dtype, lambda: form.prepare(kernel))
+        prepared = self.constant((form, is_flipped), jnp.float32, lambda: form.prepare(kernel))
         return apply_form(x, prepared, form, problem.taps, padding)
 
     def constant(self, key: Any, dtype: DTypeLike, make: Callable[[], np.ndarray]) -> Array:

@@ -17,8 +17,8 @@ from advprob_jax.classifiers.layers import Maps
 from advprob_jax.classifiers.winograd import MAX_PRODUCTS, winograd
 from advprob_jax.runtime.hardware import Hardware
 
-# Multiply-adds that fit in the time to write a vector to cache, and to fetch one from memory.
-_WRITE, _FETCH = 14, 60
+# Multiply-adds that fit in the time to write a vector to cache, and to fetch a float from memory.
+_WRITE, _FETCH = 14, 3.75
 
 
 class Problem(NamedTuple):
@@ -138,16 +138,16 @@ def native(x: Maps, kernel: Array, stride: int, padding: int) -> Maps:
 
 
 def _multiply(x: Array, kernel: Array) -> Array:
-    """Multiply each `x[i]` by `kernel[i]`, in the kernel's precision."""
-    rows = x.reshape(len(x), -1, x.shape[-1]).astype(kernel.dtype)
-    return jnp.matmul(rows, kernel, preferred_element_type=x.dtype).reshape(*x.shape[:-1], -1)
+    """Multiply each `x[i]` by `kernel[i]`."""
+    return (x.reshape(len(x), -1, x.shape[-1]) @ kernel).reshape(*x.shape[:-1], -1)
 
 
 def _product_cost(hardware: Hardware, count: int, rows: int, inputs: int, outputs: int) -> float:
     # A product one vector wide waits for its loads, and each starts with a little overhead.
     vectors = max(_vectors(outputs, hardware), 1.5)
     is_cached = 4 * count * inputs * outputs <= 4 * hardware.cache_bytes
-    return count * vectors * (rows * (inputs + 4) + inputs * (_WRITE if is_cached else _FETCH))
+    load = _WRITE if is_cached else _FETCH * hardware.lanes
+    return count * vectors * (rows * (inputs + 4) + inputs * load)
 
 
 def _vectors(channels: int, hardware: Hardware) -> int:

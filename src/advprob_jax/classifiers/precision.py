@@ -5,8 +5,8 @@ be rounded. In the *difference form* the clean pass stays in float32, and each c
 probed pass is `clean_output + convolve(input - clean_input)` in bfloat16. The rounding error then
 scales with the probe and not with the image. Pullbacks are rounded too: only their signs are used.
 
-A CPU rounds the pullbacks alone. It works in loops over a few images that stay in cache, and the
-clean pass is gone from there by the time that the probed ones run.
+A CPU always uses float32. Winograd's transforms magnify rounding, and the clean pass is gone from
+its cache by the time that the probed ones run.
 """
 
 from typing import Any
@@ -36,11 +36,10 @@ def clean_pass(classifier: Classifier, pixels: Maps, precision: str) -> tuple[Ou
 
     def record(convolution: FrozenConvolution, x: Maps) -> Maps:
         output = convolution(x, jnp.float32, jnp.bfloat16)
-        if not classifier.hardware.is_cpu:
-            tape.append((x, output))
+        tape.append((x, output))
         return output
 
-    is_mixed = precision == "mixed" and classifier.hardware.has_bfloat16
+    is_mixed = precision == "mixed" and not classifier.hardware.is_cpu
     return (classifier(pixels, record) if is_mixed else classifier(pixels)), tape
 
 

@@ -52,7 +52,7 @@ def fit(
         method: See docs/methods.md.
         epsilon: The probes' step, for pixels in [0, 1]. By default it is chosen on `val`.
         false_alarm: The share of in-distribution images that may be flagged.
-        precision: `"float32"`, or `"mixed"` to use bfloat16 units where there are any.
+        precision: `"float32"`, or `"mixed"` to use a GPU's or TPU's bfloat16 units.
         probes: The probes to keep, such as `["x1", "x4"]`, and any objectives of your own, each
             a function `(logits, embedding, prediction)` with one value per image.
         steps: How many steps each probe divides epsilon into.

@@ -9,7 +9,6 @@ import jax
 import numpy as np
 
 _CACHE_SIZE = Path("/sys/devices/system/cpu/cpu0/cache/index2/size")
-_FLAGS = Path("/proc/cpuinfo")
 
 
 @dataclass(frozen=True)
@@ -23,7 +22,6 @@ class Hardware:
         lanes: The float32 values in one of the CPU's vectors.
         cache_bytes: One core's second-level cache.
         memory_bytes: What one batch may occupy on a device.
-        has_bfloat16: Whether it multiplies bfloat16 faster than float32.
     """
 
     devices: tuple[Any, ...]
@@ -32,7 +30,6 @@ class Hardware:
     lanes: int
     cache_bytes: int
     memory_bytes: int
-    has_bfloat16: bool
 
     @classmethod
     def detect(cls) -> Self:
@@ -41,10 +38,7 @@ class Hardware:
         memory = (devices[0].memory_stats() or {}).get("bytes_limit", 8 * 2**30)
         cache = int(_CACHE_SIZE.read_text().rstrip("K\n")) if _CACHE_SIZE.exists() else 1024
         budget = 2**29 if is_cpu else memory // 4
-        has_bfloat16 = not is_cpu or (_FLAGS.exists() and "avx512_bf16" in _FLAGS.read_text())
-        return cls(
-            devices, is_cpu, usable_cores(), _vector_lanes(), cache * 1024, budget, has_bfloat16
-        )
+        return cls(devices, is_cpu, usable_cores(), _vector_lanes(), cache * 1024, budget)
 
     @property
     def at_once(self) -> int:
