@@ -90,11 +90,16 @@ def _embeddings(study: Study, name: str, *, is_probed: bool) -> np.ndarray:
 def shifts(studies: Studies) -> Figure:
     """Where each probe moves the embeddings, in a UMAP of the clean ones, and how far."""
     import umap
+    from sklearn.linear_model import Ridge
 
     both = [_embeddings(_first(studies), name, is_probed=True) for name in ("id", "lsun_resize")]
     rows = np.concatenate(both)
     projection = umap.UMAP(random_state=0, n_jobs=1, n_neighbors=60, min_dist=0.5)
-    points = projection.fit_transform(rows.reshape(-1, rows.shape[2])).reshape(2, -1, 7, 2)
+    # UMAP would put each probed image on top of its clean one. So a shift is drawn by the linear
+    # map that best matches UMAP's places for the clean ones.
+    clean = projection.fit_transform(rows[:, 0])
+    linear = Ridge(alpha=len(rows) * rows[:, 0].var(axis=0).mean()).fit(rows[:, 0], clean).coef_
+    points = (clean[:, None] + (rows - rows[:, :1]) @ linear.T).reshape(2, -1, 7, 2)
     sides = list(zip(both, points, (BLUE, ORANGE), ("in-distribution", "LSUN (r)"), strict=True))
     with panels(2, 4) as (figure, every):
         for side, (embeddings, places, colour, label) in enumerate(sides):

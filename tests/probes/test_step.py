@@ -23,6 +23,7 @@ from tests import toy
 EPSILON, IMAGES = 0.00125, toy.pictures(16, seed=5)[0]
 FAMILIES = {
     "resnet": lambda: ResNet([1, 1], 32, 4),
+    "narrow": lambda: ResNet([1, 2], 8, 4),
     "densenet": lambda: DenseNet(2, 4, 4),
     "bottleneck": lambda: ResNet([1, 1], 4, 4, shortcut="downsample", expand=4, imagenet=True),
 }

@@ -76,15 +76,12 @@ class Frozen(Operations):
         outputs = lax.map(run, x.reshape(-1, size, *x.shape[1:]))
         return [y.reshape(len(x), *y.shape[2:]) for y in outputs]
 
-    def for_dense_block(self, x: Maps, growth: int) -> Operations:
-        n, height, width, _ = x.shape
-        is_narrow = self.hardware.is_cpu and growth < 2 * self.hardware.lanes
-        if (
-            is_narrow
-            and height % 4 == width % 4 == 0
-            and n * height * width >= 16 * self.hardware.lanes
-        ):
-            return Planar(self.units, (n, height // 4, width // 4))
+    def for_layers(self, x: Maps, width: int) -> Operations:
+        n, rows, columns, _ = x.shape
+        is_narrow = self.hardware.is_cpu and (width <= 16 or width < 2 * self.hardware.lanes)
+        is_tiled = rows % 4 == columns % 4 == 0 and n * rows * columns >= 16 * self.hardware.lanes
+        if is_narrow and is_tiled:
+            return Planar(self.units, (n, rows // 4, columns // 4))
         return self
 
     def micro_batch(self, stages: Sequence[Stage], pixels: int) -> int:

@@ -60,11 +60,14 @@ class Operations:
             outputs.append(stage(outputs[-1], self))
         return outputs[1:]
 
-    def for_dense_block(self, x: Maps, growth: int) -> Operations:
-        """Return the operations for a dense block on `x`. They may have a layout of their own."""
+    def for_layers(self, x: Maps, width: int) -> Operations:
+        """Return the operations for a run of stride-1 layers on `x`, each with `width` outputs.
+
+        They may have a layout of their own.
+        """
         return self
 
-    def enter(self, x: Maps, room: int) -> Array:
+    def enter(self, x: Maps, room: int = 0) -> Array:
         """Convert to this layout, with room for so many more channels."""
         return x
 

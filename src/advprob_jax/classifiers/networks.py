@@ -89,9 +89,16 @@ class ResidualStage(Stage):
         self.shrink = 2 if stage else 1
 
     def __call__(self, x: Maps, operations: Operations) -> Maps:
-        for block in self.blocks:
-            x = block(x, operations)
-        return x
+        blocks = list(self.blocks)
+        if self.shrink > 1:
+            x = blocks.pop(0)(x, operations)
+        if not blocks:
+            return x
+        even = operations.for_layers(x, x.shape[-1])
+        x = even.enter(x)
+        for block in blocks:
+            x = block(x, even)
+        return even.leave(x)
 
 
 class DenseLayer(nnx.Module):
@@ -118,7 +125,7 @@ class DenseStage(Stage):
         self.shrink = self.late_shrink = 1 if is_last else 2
 
     def __call__(self, x: Maps, operations: Operations) -> Maps:
-        dense = operations.for_dense_block(x, self.growth)
+        dense = operations.for_layers(x, self.growth)
         x = dense.enter(x, room=self.growth * len(self.layers))
         for layer in self.layers:
             x = layer(x, dense)

@@ -1,4 +1,4 @@
-"""A CPU layout for dense blocks, whose 12-channel layers cannot fill a vector with channels.
+"""A CPU layout for narrow layers, such as DenseNet's, whose channels cannot keep vectors busy.
 
 Maps are held as (channels, 16, tiles): each image is cut into 4×4 tiles, and vectors run across
 tiles. Appending channels is then contiguous, every product is full however few the channels, and
@@ -26,12 +26,12 @@ _fence = lax.optimization_barrier  # fused with its neighbours, a transpose is n
 
 
 class Planar(Operations):
-    """The operations for one pass through one dense block."""
+    """The operations for one pass through one run of layers."""
 
     def __init__(self, units: dict[str, Any], grid: Grid) -> None:
         self.units, self.grid = units, grid
 
-    def enter(self, x: Maps, room: int) -> Planes:
+    def enter(self, x: Maps, room: int = 0) -> Planes:
         n, rows, columns = self.grid
         x = _fence(x).reshape(n, rows, 4, columns, 4, -1).transpose(2, 4, 0, 1, 3, 5)
         x = _fence(_fence(x).reshape(-1, x.shape[-1]).T).reshape(x.shape[-1], 16, -1)
