@@ -33,7 +33,7 @@ _classifier = functools.cache(samples.classifier)
 
 
 def theirs(network: str, method: str) -> Callable[[], Any]:
-    """Their `Mahalanobis` reads the last tap alone, so ours does more."""
+    """Their `MahalanobisODIN` reads the last tap alone, so ours does more."""
     from pytorch_ood import detector as library
 
     model, (images, labels) = (
@@ -46,7 +46,7 @@ def theirs(network: str, method: str) -> Callable[[], Any]:
 
     make = {
         "odin": lambda: library.ODIN(model, eps=EPSILON, temperature=1000),
-        "mahalanobis": lambda: library.Mahalanobis(embed, eps=EPSILON),
+        "mahalanobis": lambda: library.MahalanobisODIN(embed, eps=EPSILON),
         "knn": lambda: library.KNN(embed),
         "rmds": lambda: library.RMD(embed),
         "gram": lambda: library.Gram(*_layers(model), 10, list(range(1, 11))),
