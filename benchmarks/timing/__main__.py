@@ -57,7 +57,7 @@ def compare(arena: Arena, job: Job, rounds: int, forms: list[str]) -> list[str]:
 def duration(timing: Timing, batch: int) -> str:
     mean, spread = 1e3 * timing.mean, 1e3 * np.std(timing.seconds)
     digits = 0 if mean > 99 else 1
-    return f"{mean:,.{digits}f} ± {spread:.{digits}f} ({mean / batch:.3g})"
+    return f"{mean:,.{digits}f} ± {spread:.{digits}f} ({float(f'{mean / batch:.3g}'):,g})"
 
 
 def extra(arena: Arena, job: Job, task: str, rounds: int, forms: list[str]) -> str:

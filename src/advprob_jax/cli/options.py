@@ -30,7 +30,7 @@ Outliers = Annotated[
     option("Images, synthetic[:KINDS], fgsm, bim, deepfool or cw. May be repeated.", "OUTLIERS"),
 ]
 Id = Annotated[str, option("In-distribution images that nothing was fitted on.", "IMAGES")]
-Precision = Annotated[str, option("float32, or mixed to use bfloat16 units.", "NAME")]
+Precision = Annotated[str, option("float32, or mixed for a GPU's or TPU's bfloat16.", "NAME")]
 Seed = Annotated[int, Option(min=0, help="For everything random.", metavar="N")]
 
 
