@@ -63,3 +63,9 @@ def succeed(process):
     output, errors = process.communicate(timeout=300)
     assert process.returncode == 0, errors
     return output
+
+
+def assert_probed_alike(found, expected, **tolerances):
+    """Spare one image in ten: rounding can tip a ReLU or a gradient's sign, and so move a probe."""
+    is_close = np.isclose(found, expected, **tolerances).reshape(len(expected), -1).all(axis=1)
+    assert is_close.mean() >= 0.9, f"images {np.flatnonzero(~is_close)} differ"

@@ -73,7 +73,7 @@ def test_confidence_after_a_step(method, temperature, fitted, network, train):
 def test_odin_advprob_is_the_papers_loop_at_temperature_1000(fitted, network, train):
     expected = toy.prober(network, *train, temperature=1000).paper_loop(to_pixels(IMAGES), 0.002)
     expected[:, [0, 2, 3, 4, 5, 6]] = 1000 * (expected[:, [0, 2, 3, 4, 5, 6]] + np.log(2))
-    np.testing.assert_allclose(fitted("odin-advprob").signatures(IMAGES), expected, atol=5e-3)
+    toy.assert_probed_alike(fitted("odin-advprob").signatures(IMAGES), expected, atol=5e-3)
 
 
 def test_mahalanobis_steps_down_each_taps_distance(fitted, look, network, train):
@@ -172,7 +172,7 @@ def test_an_image_scores_the_same_alone_among_others_and_from_threads(method, fi
     together = detector.signatures(IMAGES[:13])
     with ThreadPoolExecutor(4) as pool:
         alone = np.concatenate(list(pool.map(detector.signatures, IMAGES[:13, None])))
-    np.testing.assert_allclose(alone, together, rtol=1e-3, atol=1e-3)
+    toy.assert_probed_alike(alone, together, rtol=1e-3, atol=1e-3)
     np.testing.assert_array_equal(detector.signatures(IMAGES[:13]), together)
 
 

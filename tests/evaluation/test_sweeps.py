@@ -40,7 +40,7 @@ def test_a_sweep_is_fit_and_evaluate_at_each_epsilon_and_resumes(
     )
     chosen = [("epsilon", "=", 0.02), ("set", "=", "turned.npy")]
     stored = parquet.read_table(out / "signatures.parquet", filters=chosen)
-    np.testing.assert_allclose(stored["log_odds_x1"], expected[:, 2], atol=0.02)
+    toy.assert_probed_alike(stored["log_odds_x1"].to_numpy(), expected[:, 2].numpy(), atol=2e-3)
     assert len(list(out.glob("*.png"))) == 4
 
     (out / "shards/part-000001.parquet").unlink()

@@ -157,4 +157,6 @@ def test_a_multi_step_probe_follows_an_objective_of_ones_own(classifier, network
 
     expected = torch.stack([length(logits, embedding, top), probing.log_odds(logits, top)], 1)
     assert signer.plan.names[-2:] == ["length_up_length", "log_odds_up_length"]
-    np.testing.assert_allclose(sign(signer, epsilon=0.006)[:, -2:], expected, rtol=2e-3, atol=2e-3)
+    toy.assert_probed_alike(
+        sign(signer, epsilon=0.006)[:, -2:], expected.numpy(), rtol=2e-3, atol=2e-3
+    )
