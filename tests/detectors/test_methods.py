@@ -73,7 +73,9 @@ def test_confidence_after_a_step(method, temperature, fitted, network, train):
 def test_odin_advprob_is_the_papers_loop_at_temperature_1000(fitted, network, train):
     expected = toy.prober(network, *train, temperature=1000).paper_loop(to_pixels(IMAGES), 0.002)
     expected[:, [0, 2, 3, 4, 5, 6]] = 1000 * (expected[:, [0, 2, 3, 4, 5, 6]] + np.log(2))
-    toy.assert_probed_alike(fitted("odin-advprob").signatures(IMAGES), expected, atol=5e-3)
+    found = fitted("odin-advprob").signatures(IMAGES)
+    np.testing.assert_allclose(found[:, :2], expected[:, :2], atol=5e-3)
+    toy.assert_probed_alike(found, expected, atol=5e-3)
 
 
 def test_mahalanobis_steps_down_each_taps_distance(fitted, look, network, train):
@@ -172,6 +174,8 @@ def test_an_image_scores_the_same_alone_among_others_and_from_threads(method, fi
     together = detector.signatures(IMAGES[:13])
     with ThreadPoolExecutor(4) as pool:
         alone = np.concatenate(list(pool.map(detector.signatures, IMAGES[:13, None])))
+    is_clean = [measurement.probe is None for measurement in detector.plan.measurements]
+    np.testing.assert_allclose(alone[:, is_clean], together[:, is_clean], rtol=1e-3, atol=1e-3)
     toy.assert_probed_alike(alone, together, rtol=1e-3, atol=1e-3)
     np.testing.assert_array_equal(detector.signatures(IMAGES[:13]), together)
 
