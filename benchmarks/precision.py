@@ -25,7 +25,6 @@ def ours(network: str, count: int) -> dict[str, tuple[np.ndarray, float, np.ndar
     Mixed precision takes an accelerator's settings, which a CPU emulates.
     """
     import advprob_jax as ap
-    from advprob_jax.classifiers.converted import ConvertedClassifier
 
     cifar, isun = (samples.path(f"images/{name}.npz") for name in (SETS[0], "isun"))
     detector = ap.fit(
@@ -39,8 +38,7 @@ def ours(network: str, count: int) -> dict[str, tuple[np.ndarray, float, np.ndar
     )
     images, found = np.concatenate([tested(name, count) for name in SETS]), {}
     usual = detector.classifier
-    parts = usual.architecture, usual.weights, usual.preprocessing
-    rounding = ConvertedClassifier(*parts, hardware=replace(usual.hardware, is_cpu=False))
+    rounding = usual.with_hardware(is_cpu=False)
     for precision, classifier in {"float32": usual, "mixed": rounding}.items():
         result = replace(detector, classifier=classifier, precision=precision).score(images)
         auroc = ap.metrics(*np.split(result.score, [2 * count])).auroc

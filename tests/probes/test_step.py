@@ -1,5 +1,4 @@
 import re
-from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +8,6 @@ import scipy.special
 import torch
 
 import advprob_jax as ap
-from advprob_jax.classifiers.converted import ConvertedClassifier
 from advprob_jax.data.opening import open_images
 from advprob_jax.detectors.methods import make_plan
 from advprob_jax.detectors.signer import Signer
@@ -34,8 +32,7 @@ def signer_for(classifier, train, method="advprob", precision="float32", machine
     source = open_images(train)
     statistics = learn_statistics(classifier, plan, source, source.labels)
     if machine:
-        parts = classifier.architecture, classifier.weights, classifier.preprocessing
-        classifier = ConvertedClassifier(*parts, hardware=replace(classifier.hardware, **machine))
+        classifier = classifier.with_hardware(**machine)
     return Signer(classifier, plan, statistics, precision)
 
 

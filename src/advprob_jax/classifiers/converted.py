@@ -2,7 +2,8 @@
 
 import functools
 import os
-from typing import Self
+from dataclasses import replace
+from typing import Any, Self
 
 import jax
 
@@ -33,6 +34,11 @@ class ConvertedClassifier(Classifier):
         super().__init__(preprocessing, class_names, hardware)
         units = [unit for stage in self.network.stages for unit in units_of(stage)]
         self._folded = {unit.name: fold(unit, self.hardware) for unit in units}
+
+    def with_hardware(self, **facts: Any) -> Self:
+        """Return the same classifier, laid out as if these facts about the machine were so."""
+        parts = self.architecture, self.weights, self.preprocessing, self.class_names
+        return type(self)(*parts, replace(self.hardware, **facts))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Save a folder that `load_classifier` opens with no options."""

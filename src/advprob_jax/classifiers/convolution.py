@@ -30,7 +30,7 @@ class FrozenConvolution:
         self._prepared: dict[Any, Array] = {}
 
     def __call__(self, x: Maps, dtype: DTypeLike, gradient_dtype: DTypeLike) -> Maps:
-        """Convolve. An accelerator rounds the operands to `dtype`, and the pullback's likewise."""
+        """Convolve in `dtype` and pull back in `gradient_dtype`, or on a CPU in float32."""
         sides = x.shape[1:3]
         return linear(
             lambda x: self._forward(x, dtype), lambda y: self._gradient(y, sides, gradient_dtype)
