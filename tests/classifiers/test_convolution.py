@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from advprob_jax.classifiers.convolution import FrozenConvolution, apply_form
+from advprob_jax.classifiers.convolution import FrozenConvolution, apply_form, flip
 from advprob_jax.classifiers.forms import candidates
 from advprob_jax.classifiers.layers import max_pool
 from advprob_jax.runtime.hardware import Hardware
@@ -32,12 +32,19 @@ def conv2d(kernel, stride):
     return lambda x: functional.conv2d(x, weight, stride=stride, padding=len(kernel) // 2)
 
 
-@pytest.mark.parametrize("form", candidates(3), ids=str)
-def test_every_form_is_a_convolution(form):
-    x, kernel = normal(2, 7, 10, 5), normal(3, 3, 5, 6)
-    found = apply_form(x, jnp.asarray(form.prepare(kernel)), form, 3, 1)
-    expected = conv2d(kernel, 1)(torch.tensor(x).permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
-    np.testing.assert_allclose(found, expected, atol=1e-4)
+@pytest.mark.parametrize(("size", "stride"), [(3, 1), (3, 2), (7, 2)])
+@pytest.mark.parametrize("is_pullback", [False, True])
+def test_every_form_is_a_convolution(size, stride, is_pullback):
+    x, kernel, padding = normal(2, 7, 10, 5), normal(size, size, 5, 6), size // 2
+    pixels = torch.tensor(x, requires_grad=True)
+    expected = conv2d(kernel, stride)(pixels.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+    if is_pullback:
+        expected.backward(torch.tensor(x := normal(*expected.shape)))
+        expected, kernel, padding = pixels.grad, flip(kernel), padding // stride
+
+    for form in candidates(size, stride, is_pullback=is_pullback):
+        found = apply_form(x, form.prepare(kernel), form, padding, tuple(expected.shape[1:3]))
+        np.testing.assert_allclose(found, expected.detach(), atol=2e-4, err_msg=str(form))
 
 
 @pytest.mark.parametrize(

@@ -14,14 +14,14 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from advprob_jax.classifiers.convolution import FrozenConvolution, linear
-from advprob_jax.classifiers.forms import Tiles
+from advprob_jax.classifiers.convolution import FrozenConvolution, flip, linear
 from advprob_jax.classifiers.layers import Maps, Operations, Unit
 from advprob_jax.classifiers.winograd import combine, winograd
 
 Planes = Float[Array, "channels positions tiles"]
 Grid = tuple[int, int, int]  # images, and tiles down and across
 
+_WINOGRAD = winograd(tile=4, taps=3)
 _fence = lax.optimization_barrier  # fused with its neighbours, a transpose is not vectorised
 
 
@@ -69,7 +69,7 @@ class Planar(Operations):
         def matrices() -> np.ndarray:
             if len(kernel) == 1:
                 return kernel[0, 0].T
-            return Tiles(4).prepare(kernel[::-1, ::-1].swapaxes(2, 3))
+            return np.concatenate(_WINOGRAD.square(flip(kernel)))
 
         forward = convolution.constant("planar", jnp.float32, matrices)
         backward = convolution.constant("planar.T", jnp.float32, lambda: matrices().mT)
@@ -97,13 +97,12 @@ def _spread(x: Planes, kernels: Array, grid: Grid) -> Planes:
 
     The usual form would need the neighbours on the input side, which is four times as wide.
     """
-    data, _, output = winograd(4, 3)
     x = _fence(x.reshape(len(x), 4, 4, -1))
     for axis, into in [(1, 0), (2, 1)]:
-        x = _fence(combine(output.T, jnp.unstack(x, axis=axis), into))
+        x = _fence(combine(_WINOGRAD.output.T, jnp.unstack(x, axis=axis), into))
     y = (kernels @ x.reshape(36, *x.shape[2:])).reshape(6, 6, -1, x.shape[-1])
     for axis in (0, 1):
-        before, first, second, third, last, after = _fence(combine(data.T, list(y), 0))
+        before, first, second, third, last, after = _fence(combine(_WINOGRAD.data.T, list(y), 0))
         first += _from_neighbour(after, grid, axis, 1)
         last += _from_neighbour(before, grid, axis, -1)
         y = _fence(jnp.stack([first, second, third, last], axis=2))
@@ -113,15 +112,14 @@ def _spread(x: Planes, kernels: Array, grid: Grid) -> Planes:
 @functools.partial(jax.jit, static_argnums=2)
 def _gather(x: Planes, kernels: Array, grid: Grid) -> Planes:
     """Winograd as usual, which is the pullback of `_spread`."""
-    data, _, output = winograd(4, 3)
     x = _fence(x.reshape(len(x), 4, 4, -1))
     for axis in (0, 1):
         inner = jnp.unstack(x, axis=axis + 1)
         before, after = (_from_neighbour(inner[i], grid, axis, -i or -1) for i in (-1, 0))
-        x = _fence(combine(data, [before, *inner, after], axis))
+        x = _fence(combine(_WINOGRAD.data, [before, *inner, after], axis))
     y = (kernels @ x.reshape(36, *x.shape[2:])).reshape(6, 6, -1, x.shape[-1])
     for _ in range(2):
-        y = _fence(combine(output, list(y), 2))
+        y = _fence(combine(_WINOGRAD.output, list(y), 2))
     return y.reshape(len(y), 16, -1)
 
 

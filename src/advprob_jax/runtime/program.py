@@ -15,6 +15,8 @@ from advprob_jax.runtime.hardware import Hardware
 
 _CPU_OPTIONS = {
     "xla_cpu_prefer_vector_width": 512,
+    # Finish one chain of operations, while its data is in cache, before starting the next.
+    "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
     # The first pass would split loops between cores, which each have a batch of their own already.
     # The second would drop our optimisation barriers before they have kept fusions apart.
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner,cse_barrier_expander",
