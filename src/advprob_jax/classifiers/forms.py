@@ -60,7 +60,7 @@ class Direct:
     def __call__(self, x: Maps, kernel: Array) -> Maps:
         """Convolve `x`, which is already padded."""
         if self.taps == 1:
-            return _multiply(x[None], kernel)[0]
+            return multiply(x[None], kernel)[0]
         return native(x, kernel, self.stride, 0)
 
     def cost(self, p: Problem, hardware: Hardware) -> float:
@@ -87,7 +87,7 @@ class Tiles:
         for weights, kernel in zip(algorithm.data, kernels, strict=True):
             row = combine(weights[None], windows, 0)[0]
             row = fence(row) if np.count_nonzero(weights) > 1 else row
-            rows.append(fence(algorithm.join(_multiply(algorithm.split(row, 2), kernel), into=3)))
+            rows.append(fence(algorithm.join(multiply(algorithm.split(row, 2), kernel), into=3)))
         y = algorithm.join(rows, into=2)
         return y.reshape(len(y), y.shape[1] * y.shape[2], -1, y.shape[-1])
 
@@ -129,7 +129,7 @@ class Rows:
         algorithm, taps, width = self.algorithm, self.taps, x.shape[2] - self.taps + 1
         if not self.spread:
             x = jnp.concatenate([x[:, :, j : j + width] for j in range(taps)], axis=-1)
-        y = algorithm.join(_multiply(algorithm.split(x, 1), kernel), into=2)
+        y = algorithm.join(multiply(algorithm.split(x, 1), kernel), into=2)
         y = y.reshape(len(y), -1, *y.shape[3:])
         if not self.spread:
             return y
@@ -214,7 +214,7 @@ def native(x: Maps, kernel: Array, stride: int, padding: int) -> Maps:
     return lax.conv_general_dilated(x, kernel, (stride, stride), sides, None, None, layouts)
 
 
-def _multiply(x: Array, kernel: Array) -> Array:
+def multiply(x: Array, kernel: Array) -> Array:
     """Multiply each `x[i]` by `kernel[i]`."""
     return (x.reshape(len(x), -1, x.shape[-1]) @ kernel).reshape(*x.shape[:-1], -1)
 

@@ -13,7 +13,7 @@ from jaxtyping import Array
 
 from advprob_jax.classifiers.convolution import FrozenConvolution
 from advprob_jax.classifiers.layers import NORM_EPSILON, Maps, Operations, Stage, Unit, units_of
-from advprob_jax.classifiers.planar import Planar
+from advprob_jax.classifiers.tiled import Tiled
 from advprob_jax.runtime.hardware import Hardware
 
 Convolve = Callable[[FrozenConvolution, Maps], Maps]
@@ -81,7 +81,7 @@ class Frozen(Operations):
         is_narrow = self.hardware.is_cpu and (width <= 16 or width < 2 * self.hardware.lanes)
         is_tiled = rows % 4 == columns % 4 == 0 and n * rows * columns >= 16 * self.hardware.lanes
         if is_narrow and is_tiled:
-            return Planar(self.units, (n, rows // 4, columns // 4))
+            return Tiled(self.units, (n, rows // 4, columns // 4))
         return self
 
     def micro_batch(self, stages: Sequence[Stage], pixels: int) -> int:

@@ -1,11 +1,11 @@
 """A CPU layout for narrow layers, such as DenseNet's, whose channels cannot keep vectors busy.
 
-Maps are held as (channels, 16, tiles): each image is cut into 4×4 tiles, and vectors run across
-tiles. Appending channels is then contiguous, every product is full however few the channels, and
-Winograd's transforms add whole vectors.
+Each image is cut into 4×4 tiles, and maps are held as (16, tiles, channels). Winograd's transforms
+then add long runs of memory, however few the channels, and nothing is padded between layers.
 """
 
 import functools
+import math
 from typing import Any
 
 import jax
@@ -15,17 +15,17 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from advprob_jax.classifiers.convolution import FrozenConvolution, flip, linear
+from advprob_jax.classifiers.forms import fence, multiply
 from advprob_jax.classifiers.layers import Maps, Operations, Unit
 from advprob_jax.classifiers.winograd import combine, winograd
 
-Planes = Float[Array, "channels positions tiles"]
+Planes = Float[Array, "positions tiles channels"]
 Grid = tuple[int, int, int]  # images, and tiles down and across
 
 _WINOGRAD = winograd(tile=4, taps=3)
-_fence = lax.optimization_barrier  # fused with its neighbours, a transpose is not vectorised
 
 
-class Planar(Operations):
+class Tiled(Operations):
     """The operations for one pass through one run of layers."""
 
     def __init__(self, units: dict[str, Any], grid: Grid) -> None:
@@ -33,46 +33,44 @@ class Planar(Operations):
 
     def enter(self, x: Maps, room: int = 0) -> Planes:
         n, rows, columns = self.grid
-        x = _fence(x).reshape(n, rows, 4, columns, 4, -1).transpose(2, 4, 0, 1, 3, 5)
-        x = _fence(_fence(x).reshape(-1, x.shape[-1]).T).reshape(x.shape[-1], 16, -1)
-        self.buffer = jnp.pad(lax.stop_gradient(x), [(0, room), (0, 0), (0, 0)])
+        x = fence(x).reshape(n, rows, 4, columns, 4, -1).transpose(2, 4, 0, 1, 3, 5)
+        x = fence(x.reshape(16, -1, x.shape[-1]))
+        self.buffer = jnp.pad(lax.stop_gradient(x), [(0, 0), (0, 0), (0, room)])
         return x
 
     def leave(self, x: Planes, *, pool: bool = False) -> Maps:
         n, rows, columns = self.grid
         side = 2 if pool else 4
         if pool:
-            x = x.reshape(len(x), 2, 2, 2, 2, -1)
-            x = functools.reduce(jnp.add, jnp.unstack(x, axis=2))
-            x = functools.reduce(jnp.add, jnp.unstack(x, axis=3)) / 4
-        x = _fence(_fence(x).reshape(len(x), -1).T).reshape(side, side, n, rows, columns, -1)
-        return _fence(x.transpose(2, 3, 0, 4, 1, 5)).reshape(n, rows * side, columns * side, -1)
+            x = x.reshape(2, 2, 2, 2, *x.shape[1:])
+            x = jnp.add(*jnp.unstack(jnp.add(*jnp.unstack(x, axis=1)), axis=2)) / 4
+        x = fence(x).reshape(side, side, n, rows, columns, -1).transpose(2, 3, 0, 4, 1, 5)
+        return fence(x).reshape(n, rows * side, columns * side, -1)
 
     def concatenate(self, x: Planes, y: Planes) -> Planes:
         """Write `y` into the buffer, which copies nothing, but differentiate a concatenation."""
-        y = _fence(y)
-        self.buffer = lax.dynamic_update_slice(self.buffer, lax.stop_gradient(y), (len(x), 0, 0))
-        return _with_derivative_of(self.buffer[: len(x) + len(y)], _fence(jnp.concatenate([x, y])))
+        y, used = fence(y), x.shape[-1]
+        self.buffer = lax.dynamic_update_slice(self.buffer, lax.stop_gradient(y), (0, 0, used))
+        both = fence(jnp.concatenate([x, y], axis=-1))
+        return _with_derivative_of(self.buffer[..., : both.shape[-1]], both)
 
     def __call__(self, unit: Unit, x: Planes) -> Planes:
         convolution, scale, bias = self.units[unit.name]
         if convolution is not None:
             x = self._convolve(convolution, x)
         if scale is not None:
-            x = x * scale[:, None, None]
-        return x if bias is None else x + bias[:, None, None]
+            x = x * scale[None, None]
+        return x if bias is None else x + bias[None, None]
 
     def _convolve(self, convolution: FrozenConvolution, x: Planes) -> Planes:
-        kernel = convolution.kernel
+        kernel = flip(convolution.kernel)
 
         @functools.cache
         def matrices() -> np.ndarray:
-            if len(kernel) == 1:
-                return kernel[0, 0].T
-            return np.concatenate(_WINOGRAD.square(flip(kernel)))
+            return np.concatenate(kernel if len(kernel) == 1 else _WINOGRAD.square(kernel))
 
-        forward = convolution.constant("planar", jnp.float32, matrices)
-        backward = convolution.constant("planar.T", jnp.float32, lambda: matrices().mT)
+        forward = convolution.constant("tiled", jnp.float32, lambda: matrices().mT)
+        backward = convolution.constant("tiled pullback", jnp.float32, matrices)
         forms = (_pointwise, _pointwise) if len(kernel) == 1 else (_spread, _gather)
         return linear(
             lambda x: forms[0](x, forward, self.grid), lambda y: forms[1](y, backward, self.grid)
@@ -88,7 +86,7 @@ _with_derivative_of.defjvp(lambda primals, tangents: (primals[0], tangents[1]))
 
 
 def _pointwise(x: Planes, matrix: Array, _: Grid) -> Planes:
-    return (matrix @ x.reshape(len(x), -1)).reshape(-1, *x.shape[1:])
+    return multiply(x[None], matrix)[0]
 
 
 @functools.partial(jax.jit, static_argnums=2)  # layers of one shape are traced once
@@ -97,35 +95,47 @@ def _spread(x: Planes, kernels: Array, grid: Grid) -> Planes:
 
     The usual form would need the neighbours on the input side, which is four times as wide.
     """
-    x = _fence(x.reshape(len(x), 4, 4, -1))
-    for axis, into in [(1, 0), (2, 1)]:
-        x = _fence(combine(_WINOGRAD.output.T, jnp.unstack(x, axis=axis), into))
-    y = (kernels @ x.reshape(36, *x.shape[2:])).reshape(6, 6, -1, x.shape[-1])
+    x = fence(x.reshape(4, 4, -1))
     for axis in (0, 1):
-        before, first, second, third, last, after = _fence(combine(_WINOGRAD.data.T, list(y), 0))
+        x = fence(combine(_WINOGRAD.output.T, jnp.unstack(x, axis=axis), axis))
+    y = _products(x, kernels)
+    for axis in (0, 1):
+        before, first, second, third, last, after = fence(combine(_WINOGRAD.data.T, list(y), 0))
         first += _from_neighbour(after, grid, axis, 1)
         last += _from_neighbour(before, grid, axis, -1)
-        y = _fence(jnp.stack([first, second, third, last], axis=2))
-    return y.reshape(len(y), 16, -1)
+        y = fence(jnp.stack([first, second, third, last], axis=1))
+    return y.reshape(16, -1, kernels.shape[-1])
 
 
 @functools.partial(jax.jit, static_argnums=2)
 def _gather(x: Planes, kernels: Array, grid: Grid) -> Planes:
     """Winograd as usual, which is the pullback of `_spread`."""
-    x = _fence(x.reshape(len(x), 4, 4, -1))
+    x = fence(x.reshape(4, 4, -1))
     for axis in (0, 1):
-        inner = jnp.unstack(x, axis=axis + 1)
+        inner = jnp.unstack(x, axis=axis)
         before, after = (_from_neighbour(inner[i], grid, axis, -i or -1) for i in (-1, 0))
-        x = _fence(combine(_WINOGRAD.data, [before, *inner, after], axis))
-    y = (kernels @ x.reshape(36, *x.shape[2:])).reshape(6, 6, -1, x.shape[-1])
+        x = fence(combine(_WINOGRAD.data, [before, *inner, after], axis))
+    y = _products(x, kernels)
     for _ in range(2):
-        y = _fence(combine(_WINOGRAD.output, list(y), 2))
-    return y.reshape(len(y), 16, -1)
+        y = fence(_WINOGRAD.join(y, into=1))
+    return y.reshape(16, -1, kernels.shape[-1])
+
+
+def _products(x: Array, kernels: Array) -> Array:
+    """Multiply each of the 6×6 planes by its own matrix."""
+    _, inputs, outputs = kernels.shape
+    x = fence(x.reshape(36, -1, inputs))
+    if inputs > 16 or outputs % 8:
+        return fence(multiply(x, kernels).reshape(6, 6, -1))
+    # Products this short are mostly overhead. Two sums, so that neither waits for the other.
+    terms = [x[:, :, i, None] * kernels[:, None, i] for i in range(inputs)]
+    return fence(sum(terms[::2]) + sum(terms[1::2])).reshape(6, 6, -1)
 
 
 def _from_neighbour(rim: Array, grid: Grid, axis: int, distance: int) -> Array:
     """Give each tile the value of the tile `distance` before it, or 0 at the image's edge."""
-    position = np.indices(grid)[axis + 1].reshape(1, 1, -1) - distance
-    shift = distance * (1 if axis else grid[2])
-    moved = _fence(lax.pad(rim, np.float32(0), [(0, 0, 0), (0, 0, 0), (shift, -shift, 0)]))
+    channels = rim.shape[-1] // math.prod(grid)
+    position = np.indices(grid)[axis + 1].repeat(channels)[None] - distance
+    shift = distance * channels * (1 if axis else grid[2])
+    moved = fence(lax.pad(rim, np.float32(0), [(0, 0, 0), (shift, -shift, 0)]))
     return jnp.where((position >= 0) & (position < grid[axis + 1]), moved, 0)
