@@ -113,6 +113,9 @@ def main() -> None:
         if device != theirs:
             raise SystemExit(f"JAX runs on {device} but PyTorch on {theirs}. Install both for one.")
         machine = f"{processor() if device == 'cpu' else device}; {jax_version}; {torch_version}"
+        tasks = [task for task in arguments.tasks if task != "mixed" or device != "cpu"]
+        if not tasks:
+            raise SystemExit("Mixed precision is timed only on a GPU.")
         rows, extras = [], []
         for network in arguments.networks:
             arena.call(
@@ -120,7 +123,7 @@ def main() -> None:
                 pytorch.save_checkpoint,
                 job := Job(network, Path(folder), arguments.batch, 6),
             )
-            for task in (t for t in arguments.tasks if t != "mixed" or device != "cpu"):
+            for task in tasks:
                 if task in TASKS:
                     cells = compare(arena, job._replace(**TASKS[task]), arguments.rounds, forms)
                     rows.append([network, task, *cells])

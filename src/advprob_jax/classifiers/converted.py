@@ -70,3 +70,7 @@ class ConvertedClassifier(Classifier):
 
     def _network(self, x: Maps, convolve: Convolve) -> tuple[jax.Array, dict[str, Maps]]:
         return self.network(x, Frozen(self._folded, self.hardware, convolve))
+
+    def _bytes_per_pass(self) -> int:
+        # A CPU's micro-batches hold only an image or two of the large, early maps at a time.
+        return super()._bytes_per_pass() // (2 if self.hardware.is_cpu else 1)

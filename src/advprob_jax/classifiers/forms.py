@@ -215,7 +215,7 @@ def native(x: Maps, kernel: Array, stride: int, padding: int) -> Maps:
 
 
 def multiply(x: Array, kernel: Array) -> Array:
-    """Multiply each `x[i]` by `kernel[i]`."""
+    """Multiply the channels of each `x[i]` by the matrix `kernel[i]`."""
     return (x.reshape(len(x), -1, x.shape[-1]) @ kernel).reshape(*x.shape[:-1], -1)
 
 

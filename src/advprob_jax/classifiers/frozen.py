@@ -90,6 +90,6 @@ class Frozen(Operations):
         # Enough pixels to be worth fetching the widest kernel for, and calling a matrix product
         # for, and no fewer than fit in cache at 256 channels.
         width = math.isqrt(max(kernel.size for kernel in kernels) // 9)
-        wanted = max(8 * width, 1024, self.hardware.cache_bytes // (4 * 256))
+        wanted = max(8 * width, 2048 if width >= 64 else 1024, self.hardware.cache_bytes // 1024)
         pixels //= (math.prod(stage.shrink for stage in stages) // stages[-1].late_shrink) ** 2
         return max(1, wanted // max(1, pixels))
