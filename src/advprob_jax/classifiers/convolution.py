@@ -71,7 +71,8 @@ class FrozenConvolution:
         if (key, dtype) not in self._prepared:
             arrays = jax.tree.map(lambda array: array.astype(dtype, order="C"), make())
             with jax.ensure_compile_time_eval():
-                self._prepared[key, dtype] = jax.device_put(arrays)
+                # Threads that race must get the same arrays, or their traces miss the disk cache.
+                self._prepared.setdefault((key, dtype), jax.device_put(arrays))
         return self._prepared[key, dtype]
 
 

@@ -1,5 +1,7 @@
 """The `advprob` command. Each module imports the library only when run, to keep `--help` quick."""
 
+import atexit
+import gc
 import logging
 import sys
 
@@ -31,6 +33,7 @@ for module in (demo, convert, fit, score, evaluate, extract, refit, sweep, attac
 
 
 def main(arguments: list[str] | None = None) -> None:
+    atexit.register(gc.freeze)  # collecting a traced network on the way out takes half a second
     logger = logging.getLogger("advprob_jax")
     logger.handlers, logger.propagate = [logging.StreamHandler()], False
     logger.setLevel(logging.INFO)
