@@ -33,7 +33,8 @@ for module in (demo, convert, fit, score, evaluate, extract, refit, sweep, attac
 
 
 def main(arguments: list[str] | None = None) -> None:
-    atexit.register(gc.freeze)  # collecting a traced network on the way out takes half a second
+    if arguments is None:  # the process is ours: skip half a second of collecting on the way out
+        atexit.register(gc.freeze)
     logger = logging.getLogger("advprob_jax")
     logger.handlers, logger.propagate = [logging.StreamHandler()], False
     logger.setLevel(logging.INFO)
