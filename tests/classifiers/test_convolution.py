@@ -1,3 +1,5 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import jax
@@ -59,6 +61,18 @@ def test_values_and_gradients_are_pytorchs(size, stride, inputs, outputs, machin
     frozen = FrozenConvolution(kernel, stride, replace(Hardware.detect(), **machine))
     ours = lambda x: frozen(x, jnp.float32, jnp.float32)  # noqa: E731
     assert_like_pytorch(ours, conv2d(kernel, stride), normal(4, 16, 17, inputs))
+
+
+def test_threads_that_prepare_a_kernel_together_get_the_same_array():
+    frozen, both = FrozenConvolution(normal(3, 3, 2, 2), 1, Hardware.detect()), threading.Barrier(2)
+
+    def prepare():
+        both.wait(timeout=60)
+        return frozen.kernel
+
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(lambda _: frozen.constant("key", jnp.float32, prepare), range(2))
+    assert first is second
 
 
 def test_max_pooling_breaks_ties_as_pytorch_does():

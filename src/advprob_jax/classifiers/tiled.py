@@ -63,17 +63,19 @@ class Tiled(Operations):
         return x if bias is None else x + bias[None, None]
 
     def _convolve(self, convolution: FrozenConvolution, x: Planes) -> Planes:
-        kernel = flip(convolution.kernel)
+        def convolve(x: Planes, *, is_pullback: bool) -> Planes:
+            kernel = flip(convolution.kernel)
+            kernel = kernel if is_pullback else kernel.mT
+            matrices = convolution.constant(
+                ("tiled", is_pullback), jnp.float32, lambda: _prepare(kernel)
+            )
+            if len(kernel) == 1:
+                return multiply(x[None], matrices)[0]
+            y = (_gather if is_pullback else _spread)(x, matrices, self.grid)
+            return y[..., : kernel.shape[-1]]
 
-        @functools.cache
-        def matrices() -> np.ndarray:
-            return np.concatenate(kernel if len(kernel) == 1 else _WINOGRAD.square(kernel))
-
-        forward = convolution.constant("tiled", jnp.float32, lambda: matrices().mT)
-        backward = convolution.constant("tiled pullback", jnp.float32, matrices)
-        forms = (_pointwise, _pointwise) if len(kernel) == 1 else (_spread, _gather)
         return linear(
-            lambda x: forms[0](x, forward, self.grid), lambda y: forms[1](y, backward, self.grid)
+            lambda x: convolve(x, is_pullback=False), lambda y: convolve(y, is_pullback=True)
         )(x)
 
 
@@ -85,8 +87,12 @@ def _with_derivative_of(value: Array, _equal: Array) -> Array:
 _with_derivative_of.defjvp(lambda primals, tangents: (primals[0], tangents[1]))
 
 
-def _pointwise(x: Planes, matrix: Array, _: Grid) -> Planes:
-    return multiply(x[None], matrix)[0]
+def _prepare(kernel: np.ndarray) -> np.ndarray:
+    """Return a matrix per product. Winograd's get zero columns, up to a whole number of vectors."""
+    if len(kernel) == 1:
+        return kernel[0]
+    matrices = np.concatenate(_WINOGRAD.square(kernel))
+    return np.pad(matrices, [(0, 0), (0, 0), (0, -kernel.shape[-1] % 8)])
 
 
 @functools.partial(jax.jit, static_argnums=2)  # layers of one shape are traced once
@@ -123,13 +129,13 @@ def _gather(x: Planes, kernels: Array, grid: Grid) -> Planes:
 
 def _products(x: Array, kernels: Array) -> Array:
     """Multiply each of the 6×6 planes by its own matrix."""
-    _, inputs, outputs = kernels.shape
+    inputs = kernels.shape[1]
     x = fence(x.reshape(36, -1, inputs))
-    if inputs > 16 or outputs % 8:
+    if inputs > 48:
         return fence(multiply(x, kernels).reshape(6, 6, -1))
-    # Products this short are mostly overhead. Two sums, so that neither waits for the other.
+    # Products this small are mostly overhead. Four sums, so that none waits for another.
     terms = [x[:, :, i, None] * kernels[:, None, i] for i in range(inputs)]
-    return fence(sum(terms[::2]) + sum(terms[1::2])).reshape(6, 6, -1)
+    return fence(sum(sum(terms[i::4]) for i in range(4))).reshape(6, 6, -1)
 
 
 def _from_neighbour(rim: Array, grid: Grid, axis: int, distance: int) -> Array:
