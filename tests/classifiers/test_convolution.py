@@ -46,7 +46,7 @@ def test_every_form_is_a_convolution(size, stride, is_pullback):
 
     for form in candidates(size, stride, is_pullback=is_pullback):
         found = apply_form(x, form.prepare(kernel), form, padding, tuple(expected.shape[1:3]))
-        np.testing.assert_allclose(found, expected.detach(), atol=2e-4, err_msg=str(form))
+        np.testing.assert_allclose(found, expected.detach(), atol=1e-4, err_msg=str(form))
 
 
 @pytest.mark.parametrize(
