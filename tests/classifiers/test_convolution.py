@@ -34,7 +34,7 @@ def conv2d(kernel, stride):
     return lambda x: functional.conv2d(x, weight, stride=stride, padding=len(kernel) // 2)
 
 
-@pytest.mark.parametrize(("size", "stride"), [(3, 1), (3, 2), (7, 2)])
+@pytest.mark.parametrize(("size", "stride"), [(1, 2), (3, 1), (3, 2), (7, 2)])
 @pytest.mark.parametrize("is_pullback", [False, True])
 def test_every_form_is_a_convolution(size, stride, is_pullback):
     x, kernel, padding = normal(2, 7, 10, 5), normal(size, size, 5, 6), size // 2

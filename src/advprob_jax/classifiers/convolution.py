@@ -39,18 +39,13 @@ class FrozenConvolution:
         if not self.hardware.is_cpu:
             return self._native(x, dtype)
         sides = tuple(-(-side // self.stride) for side in x.shape[1:3])
-        if len(self.kernel) == 1:
-            x = x[:, :: self.stride, :: self.stride]
         return self._convolve(x, sides, is_pullback=False)
 
     def _gradient(self, cotangent: Maps, sides: tuple[int, ...], dtype: DTypeLike) -> Maps:
         if not self.hardware.is_cpu:
             x = jax.ShapeDtypeStruct((len(cotangent), *sides, self.kernel.shape[2]), jnp.float32)
             return jax.linear_transpose(lambda x: self._native(x, dtype), x)(cotangent)[0]
-        if len(self.kernel) > 1:
-            return fold_batches(lambda y: self._convolve(y, sides, is_pullback=True))(cotangent)
-        y = fold_batches(lambda y: self._convolve(y, y.shape[1:3], is_pullback=True))(cotangent)
-        return y if self.stride == 1 else _spread_out(y)[:, : sides[0], : sides[1]]
+        return fold_batches(lambda y: self._convolve(y, sides, is_pullback=True))(cotangent)
 
     def _native(self, x: Maps, dtype: DTypeLike) -> Maps:
         kernel = self.constant("native", dtype, lambda: self.kernel)
@@ -58,12 +53,11 @@ class FrozenConvolution:
 
     def _convolve(self, x: Maps, sides: tuple[int, ...], *, is_pullback: bool) -> Maps:
         kernel = flip(self.kernel) if is_pullback else self.kernel
-        stride = self.stride if len(kernel) > 1 else 1
         problem = Problem(len(x), *sides, *kernel.shape[2:])
-        forms = candidates(len(kernel), stride, is_pullback=is_pullback)
+        forms = candidates(len(kernel), self.stride, is_pullback=is_pullback)
         form = min(forms, key=lambda form: form.cost(problem, self.hardware))
         prepared = self.constant((form, is_pullback), jnp.float32, lambda: form.prepare(kernel))
-        padding = self.padding // stride if is_pullback else self.padding
+        padding = self.padding // self.stride if is_pullback else self.padding
         return apply_form(x, prepared, form, padding, sides)
 
     def constant(self, key: Any, dtype: DTypeLike, make: Callable[[], Any]) -> Any:
@@ -109,10 +103,3 @@ def fold_batches(function: Callable[[Maps], Any]) -> Callable[[Maps], Any]:
         return results, jax.tree.map(lambda _: True, results)
 
     return folding
-
-
-def _spread_out(x: Maps) -> Maps:
-    """Follow each row and column with one of zeros."""
-    n, h, w, c = x.shape
-    x = jnp.pad(x[:, :, None], [(0, 0), (0, 0), (0, 1), (0, 0), (0, c)])
-    return x.reshape(n, 2 * h, 2 * w, c)

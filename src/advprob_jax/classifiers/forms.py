@@ -187,14 +187,39 @@ class Parities:
         return self.form.cost(p, hardware) + 2 * _WRITE * moves
 
 
-Form = Direct | Tiles | Rows | Parities
+@dataclass(frozen=True)
+class Skipping:
+    """A 1×1 kernel at stride 2, which reads one pixel in four. Its pullback gives the rest 0."""
+
+    is_pullback: bool
+
+    def span(self, outputs: int, axis: int) -> int:
+        return -(-outputs // 2) if self.is_pullback else 2 * outputs
+
+    def prepare(self, kernel: np.ndarray) -> np.ndarray:
+        return kernel[0]
+
+    def __call__(self, x: Maps, kernel: Array) -> Maps:
+        if not self.is_pullback:
+            return multiply(x[None, :, ::2, ::2], kernel)[0]
+        n, h, w, c = (y := multiply(x[None], kernel)[0]).shape
+        y = jnp.pad(y[:, :, None], [(0, 0), (0, 0), (0, 1), (0, 0), (0, c)])
+        return y.reshape(n, 2 * h, 2 * w, c)
+
+    def cost(self, p: Problem, hardware: Hardware) -> float:
+        return Direct(1).cost(p, hardware) / (4 if self.is_pullback else 1)
+
+
+Form = Direct | Tiles | Rows | Parities | Skipping
 
 
 @functools.cache
 def candidates(taps: int, stride: int, *, is_pullback: bool) -> list[Form]:
-    """Return the forms for a convolution or its pullback. A 1×1 kernel must have stride 1."""
+    """Return the forms for a convolution or its pullback."""
     if stride == 1:
         return [*_unstrided(taps)]
+    if taps == 1:
+        return [Skipping(is_pullback)]
     forms: list[Form] = [Parities(form, is_pullback) for form in _unstrided(taps // 2 + 1)]
     if taps == 3:
         forms += [Tiles((doubling if is_pullback else halving)(tile)) for tile in _TILES]
