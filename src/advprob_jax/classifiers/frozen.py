@@ -87,9 +87,11 @@ class Frozen(Operations):
     def micro_batch(self, stages: Sequence[Stage], pixels: int) -> int:
         """Return how many images of so many pixels the last of `stages` should take at once."""
         kernels = [u.arrays()["kernel"] for u in units_of(stages[-1]) if "kernel" in u.arrays()]
-        # Enough pixels to be worth fetching the widest kernel for, and calling a matrix product
-        # for, and no fewer than fit in cache at 256 channels.
         width = math.isqrt(max(kernel.size for kernel in kernels) // 9)
-        wanted = max(8 * width, 2048 if width >= 64 else 1024, self.hardware.cache_bytes // 1024)
+        wanted = max(
+            8 * width,  # enough pixels to be worth fetching the widest kernel for,
+            2048 if width >= 64 else 1024,  # and a call to a matrix library, which wide layers make
+            self.hardware.cache_bytes // (4 * 256),  # and as many as fit in cache at 256 channels
+        )
         pixels //= (math.prod(stage.shrink for stage in stages) // stages[-1].late_shrink) ** 2
         return max(1, wanted // max(1, pixels))

@@ -16,7 +16,7 @@ from jaxtyping import Array, Float
 
 from advprob_jax.classifiers.convolution import FrozenConvolution, flip, linear
 from advprob_jax.classifiers.forms import fence, multiply
-from advprob_jax.classifiers.layers import Maps, Operations, Unit
+from advprob_jax.classifiers.layers import Maps, Operations, Unit, average_pool
 from advprob_jax.classifiers.winograd import combine, winograd
 
 Planes = Float[Array, "positions tiles channels"]
@@ -41,9 +41,7 @@ class Tiled(Operations):
     def leave(self, x: Planes, *, pool: bool = False) -> Maps:
         n, rows, columns = self.grid
         side = 2 if pool else 4
-        if pool:
-            x = x.reshape(2, 2, 2, 2, *x.shape[1:])
-            x = jnp.add(*jnp.unstack(jnp.add(*jnp.unstack(x, axis=1)), axis=2)) / 4
+        x = average_pool(x.reshape(1, 4, 4, -1)) if pool else x
         x = fence(x).reshape(side, side, n, rows, columns, -1).transpose(2, 3, 0, 4, 1, 5)
         return fence(x).reshape(n, rows * side, columns * side, -1)
 
@@ -63,19 +61,14 @@ class Tiled(Operations):
         return x if bias is None else x + bias[None, None]
 
     def _convolve(self, convolution: FrozenConvolution, x: Planes) -> Planes:
-        def convolve(x: Planes, *, is_pullback: bool) -> Planes:
-            kernel = flip(convolution.kernel)
-            kernel = kernel if is_pullback else kernel.mT
-            matrices = convolution.constant(
-                ("tiled", is_pullback), jnp.float32, lambda: _prepare(kernel)
-            )
-            if len(kernel) == 1:
-                return multiply(x[None], matrices)[0]
-            y = (_gather if is_pullback else _spread)(x, matrices, self.grid)
-            return y[..., : kernel.shape[-1]]
-
+        kernel, grid = convolution.kernel, self.grid
+        forward, backward = convolution.constant("tiled", jnp.float32, lambda: _prepare(kernel))
+        if len(kernel) == 1:
+            return linear(lambda x: _pointwise(x, forward), lambda y: _pointwise(y, backward))(x)
+        inputs, outputs = kernel.shape[2:]
         return linear(
-            lambda x: convolve(x, is_pullback=False), lambda y: convolve(y, is_pullback=True)
+            lambda x: _spread(x, forward, grid)[..., :outputs],
+            lambda y: _gather(y, backward, grid)[..., :inputs],
         )(x)
 
 
@@ -87,12 +80,19 @@ def _with_derivative_of(value: Array, _equal: Array) -> Array:
 _with_derivative_of.defjvp(lambda primals, tangents: (primals[0], tangents[1]))
 
 
-def _prepare(kernel: np.ndarray) -> np.ndarray:
-    """Return a matrix per product. Winograd's get zero columns, up to a whole number of vectors."""
+def _prepare(kernel: np.ndarray) -> list[np.ndarray]:
+    """Return a matrix per product, for the convolution and then for its pullback.
+
+    Winograd's get zero columns, up to a whole number of vectors.
+    """
     if len(kernel) == 1:
-        return kernel[0]
-    matrices = np.concatenate(_WINOGRAD.square(kernel))
-    return np.pad(matrices, [(0, 0), (0, 0), (0, -kernel.shape[-1] % 8)])
+        return [kernel[0, 0], kernel[0, 0].T]
+    matrices = np.concatenate(_WINOGRAD.square(flip(kernel)))
+    return [np.pad(m, [(0, 0), (0, 0), (0, -m.shape[-1] % 8)]) for m in (matrices.mT, matrices)]
+
+
+def _pointwise(x: Planes, matrix: Array) -> Planes:
+    return (x.reshape(-1, len(matrix)) @ matrix).reshape(*x.shape[:-1], -1)
 
 
 @functools.partial(jax.jit, static_argnums=2)  # layers of one shape are traced once
@@ -133,9 +133,12 @@ def _products(x: Array, kernels: Array) -> Array:
     x = fence(x.reshape(36, -1, inputs))
     if inputs > 48:
         return fence(multiply(x, kernels).reshape(6, 6, -1))
-    # Products this small are mostly overhead. Four sums, so that none waits for another.
-    terms = [x[:, :, i, None] * kernels[:, None, i] for i in range(inputs)]
-    return fence(sum(sum(terms[i::4]) for i in range(4))).reshape(6, 6, -1)
+    # A library call for products this small is mostly overhead. Summing in two levels takes few
+    # operations to compile, and XLA makes one loop of them if the outer has no more than 15 terms.
+    groups = inputs // math.gcd(inputs, 8)
+    pairs = zip(jnp.split(x, groups, 2), jnp.split(kernels, groups, 1), strict=True)
+    sums = sum(values[..., None] * rows[:, None] for values, rows in pairs)
+    return fence(sum(jnp.unstack(sums, axis=2))).reshape(6, 6, -1)
 
 
 def _from_neighbour(rim: Array, grid: Grid, axis: int, distance: int) -> Array:
