@@ -30,6 +30,13 @@ class Folded(NamedTuple):
     scale: Array | None
     bias: Array | None
 
+    def apply(self, x: Array, convolve: Convolve) -> Array:
+        if self.convolution is not None:
+            x = convolve(self.convolution, x)
+        if self.scale is not None:
+            x = lax.mul(x, lax.broadcast_to_rank(self.scale, x.ndim))
+        return x if self.bias is None else lax.add(x, lax.broadcast_to_rank(self.bias, x.ndim))
+
 
 def fold(unit: Unit, hardware: Hardware) -> Folded:
     arrays = {name: np.asarray(array) for name, array in unit.arrays().items()}
@@ -49,12 +56,7 @@ class Frozen(Operations):
     convolve: Convolve = in_float32
 
     def __call__(self, unit: Unit, x: Maps) -> Maps:
-        convolution, scale, bias = self.units[unit.name]
-        if convolution is not None:
-            x = self.convolve(convolution, x)
-        if scale is not None:
-            x = x * scale[None, None, None]
-        return x if bias is None else x + bias[None, None, None]
+        return self.units[unit.name].apply(x, self.convolve)
 
     def chain(self, stages: Sequence[Stage], x: Maps) -> list[Maps]:
         """On a CPU, nest one loop per stage, so that each works on as many images as suits it.

@@ -82,10 +82,13 @@ class Operations:
 @jax.custom_vjp
 def relu(x: Array) -> Array:
     """A ReLU that keeps one byte per value for its pullback, and passes NaN on."""
-    return jnp.maximum(x, 0)
+    return lax.max(x, 0.0)  # `jnp` would trace a function anew for every layer's shape
 
 
-relu.defvjp(lambda x: (relu(x), x > 0), lambda is_on, cotangent: (jnp.where(is_on, cotangent, 0),))
+relu.defvjp(
+    lambda x: (relu(x), lax.gt(x, 0.0)),
+    lambda is_on, cotangent: (lax.select(is_on, cotangent, lax.full_like(cotangent, 0)),),
+)
 
 
 def average_pool(x: Maps) -> Maps:

@@ -49,16 +49,11 @@ class Tiled(Operations):
         """Write `y` into the buffer, which copies nothing, but differentiate a concatenation."""
         y, used = fence(y), x.shape[-1]
         self.buffer = lax.dynamic_update_slice(self.buffer, lax.stop_gradient(y), (0, 0, used))
-        both = fence(jnp.concatenate([x, y], axis=-1))
+        both = fence(lax.concatenate([x, y], 2))
         return _with_derivative_of(self.buffer[..., : both.shape[-1]], both)
 
     def __call__(self, unit: Unit, x: Planes) -> Planes:
-        convolution, scale, bias = self.units[unit.name]
-        if convolution is not None:
-            x = self._convolve(convolution, x)
-        if scale is not None:
-            x = x * scale[None, None]
-        return x if bias is None else x + bias[None, None]
+        return self.units[unit.name].apply(x, self._convolve)
 
     def _convolve(self, convolution: FrozenConvolution, x: Planes) -> Planes:
         kernel, grid = convolution.kernel, self.grid

@@ -33,7 +33,8 @@ for module in (demo, convert, fit, score, evaluate, extract, refit, sweep, attac
 
 
 def main(arguments: list[str] | None = None) -> None:
-    if arguments is None:  # the process is ours: skip half a second of collecting on the way out
+    if arguments is None:  # the process is ours: collect garbage rarely, and not on the way out
+        gc.set_threshold(50_000)
         atexit.register(gc.freeze)
     logger = logging.getLogger("advprob_jax")
     logger.handlers, logger.propagate = [logging.StreamHandler()], False
