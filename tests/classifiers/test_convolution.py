@@ -1,6 +1,7 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +12,9 @@ from torch.nn import functional
 
 from advprob_jax.classifiers.convolution import FrozenConvolution, apply_form, flip
 from advprob_jax.classifiers.forms import candidates
-from advprob_jax.classifiers.layers import max_pool
+from advprob_jax.classifiers.frozen import fold
+from advprob_jax.classifiers.layers import Unit, max_pool
+from advprob_jax.classifiers.tiled import Tiled
 from advprob_jax.runtime.hardware import Hardware
 
 
@@ -61,6 +64,19 @@ def test_values_and_gradients_are_pytorchs(size, stride, inputs, outputs, machin
     frozen = FrozenConvolution(kernel, stride, replace(Hardware.detect(), **machine))
     ours = lambda x: frozen(x, jnp.float32, jnp.float32)  # noqa: E731
     assert_like_pytorch(ours, conv2d(kernel, stride), normal(4, 16, 17, inputs))
+
+
+@pytest.mark.parametrize(
+    ("shape", "outputs"), [((3, 8, 12, 48), 12), ((1, 12, 4, 5), 3), ((2, 4, 8, 96), 24)]
+)
+def test_the_tiled_layout_keeps_images_and_edges_apart(shape, outputs):
+    n, height, width, inputs = shape
+    kernel, pool = normal(3, 3, inputs, outputs), torch.nn.AvgPool2d(2)
+    unit = Unit({"conv": {"kernel": kernel}}, "conv")
+    tiled = Tiled({"conv": fold(unit, Hardware.detect())}, (n, height // 4, width // 4))
+    ours = lambda x, **how: tiled.leave(tiled(unit, tiled.enter(x)), **how)  # noqa: E731
+    assert_like_pytorch(ours, conv2d(kernel, 1), x := normal(*shape))
+    assert_like_pytorch(partial(ours, pool=True), lambda x: pool(conv2d(kernel, 1)(x)), x)
 
 
 def test_threads_that_prepare_a_kernel_together_get_the_same_array():

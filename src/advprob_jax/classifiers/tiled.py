@@ -1,11 +1,13 @@
 """A CPU layout for narrow layers, such as DenseNet's, whose channels cannot keep vectors busy.
 
-Each image is cut into 4×4 tiles, and maps are held as (16, tiles, channels). Winograd's transforms
-then add long runs of memory, however few the channels, and nothing is padded between layers.
+Each image is cut into 4×4 tiles, and a plane holds one of the 16 pixels of every tile in a row of
+tiles. Winograd's transforms then add whole planes, however few the channels, one row's planes stay
+in the first-level cache while they do, and nothing is padded between layers.
 """
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -15,14 +17,19 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from advprob_jax.classifiers.convolution import FrozenConvolution, flip, linear
-from advprob_jax.classifiers.forms import fence, multiply
+from advprob_jax.classifiers.forms import fence
 from advprob_jax.classifiers.layers import Maps, Operations, Unit, average_pool
-from advprob_jax.classifiers.winograd import combine, winograd
+from advprob_jax.classifiers.winograd import winograd
 
-Planes = Float[Array, "positions tiles channels"]
+Planes = Float[Array, "rows*16 columns*images channels"]
 Grid = tuple[int, int, int]  # images, and tiles down and across
 
 _WINOGRAD = winograd(tile=4, taps=3)
+# A tile's four pixels, from its six products and then from the last product of the tile before and
+# the first of the tile after. No other product of theirs reaches it.
+_OVERLAPPING = np.column_stack(
+    [_WINOGRAD.data.T[1:5], [_WINOGRAD.data[5, 5], 0, 0, 0], [0, 0, 0, _WINOGRAD.data[0, 0]]]
+)
 
 
 class Tiled(Operations):
@@ -33,16 +40,16 @@ class Tiled(Operations):
 
     def enter(self, x: Maps, room: int = 0) -> Planes:
         n, rows, columns = self.grid
-        x = fence(x).reshape(n, rows, 4, columns, 4, -1).transpose(2, 4, 0, 1, 3, 5)
-        x = fence(x.reshape(16, -1, x.shape[-1]))
+        x = fence(x).reshape(n, rows, 4, columns, 4, -1).transpose(1, 2, 4, 3, 0, 5)
+        x = fence(x.reshape(16 * rows, -1, x.shape[-1]))
         self.buffer = jnp.pad(lax.stop_gradient(x), [(0, 0), (0, 0), (0, room)])
         return x
 
     def leave(self, x: Planes, *, pool: bool = False) -> Maps:
         n, rows, columns = self.grid
         side = 2 if pool else 4
-        x = average_pool(x.reshape(1, 4, 4, -1)) if pool else x
-        x = fence(x).reshape(side, side, n, rows, columns, -1).transpose(2, 3, 0, 4, 1, 5)
+        x = average_pool(x.reshape(rows, 4, 4, -1)) if pool else x
+        x = fence(x).reshape(rows, side, side, columns, n, -1).transpose(4, 0, 1, 3, 2, 5)
         return fence(x).reshape(n, rows * side, columns * side, -1)
 
     def concatenate(self, x: Planes, y: Planes) -> Planes:
@@ -96,50 +103,61 @@ def _spread(x: Planes, kernels: Array, grid: Grid) -> Planes:
 
     The usual form would need the neighbours on the input side, which is four times as wide.
     """
-    x = fence(x.reshape(4, 4, -1))
-    for axis in (0, 1):
-        x = fence(combine(_WINOGRAD.output.T, jnp.unstack(x, axis=axis), axis))
+    x = fence(x.reshape(grid[1], 4, 4, -1))
+    for _ in range(2):
+        x = _transform(_WINOGRAD.output.T, jnp.unstack(x, axis=1))
     y = _products(x, kernels)
     for axis in (0, 1):
-        before, first, second, third, last, after = fence(combine(_WINOGRAD.data.T, list(y), 0))
-        first += _from_neighbour(after, grid, axis, 1)
-        last += _from_neighbour(before, grid, axis, -1)
-        y = fence(jnp.stack([first, second, third, last], axis=1))
-    return y.reshape(16, -1, kernels.shape[-1])
+        parts = jnp.unstack(y, axis=1)
+        y = _transform(_OVERLAPPING, [*parts, *_rims(parts, grid, axis)])
+    return y.reshape(16 * grid[1], -1, kernels.shape[-1])
 
 
 @functools.partial(jax.jit, static_argnums=2)
 def _gather(x: Planes, kernels: Array, grid: Grid) -> Planes:
     """Winograd as usual, which is the pullback of `_spread`."""
-    x = fence(x.reshape(4, 4, -1))
+    x = fence(x.reshape(grid[1], 4, 4, -1))
     for axis in (0, 1):
-        inner = jnp.unstack(x, axis=axis)
-        before, after = (_from_neighbour(inner[i], grid, axis, -i or -1) for i in (-1, 0))
-        x = fence(combine(_WINOGRAD.data, [before, *inner, after], axis))
+        parts = jnp.unstack(x, axis=1)
+        before, after = _rims(parts, grid, axis)
+        x = _transform(_WINOGRAD.data, [before, *parts, after])
     y = _products(x, kernels)
     for _ in range(2):
-        y = fence(_WINOGRAD.join(y, into=1))
-    return y.reshape(16, -1, kernels.shape[-1])
+        y = _transform(_WINOGRAD.output, jnp.unstack(y, axis=1))
+    return y.reshape(16 * grid[1], -1, kernels.shape[-1])
+
+
+def _transform(matrix: np.ndarray, parts: Sequence[Array]) -> Array:
+    """Mix the parts from a tile's first axis into a new second one. Twice restores their order.
+
+    Skipping the matrix's zeros would take a loop per output, and each would fetch the parts again.
+    """
+    columns = matrix.T.astype(np.float32)[:, None, None, :, None]
+    terms = (column * part[:, :, None] for column, part in zip(columns, parts, strict=True))
+    return fence(functools.reduce(jnp.add, terms))
+
+
+def _rims(parts: Sequence[Array], grid: Grid, axis: int) -> tuple[Array, Array]:
+    """Return the last part of the tile before and the first of the tile after, or 0 at an edge."""
+
+    def shift(part: Array, tiles: int) -> Array:
+        if axis == 0:
+            return lax.pad(part, 0.0, [(tiles, -tiles, 0), (0, 0, 0), (0, 0, 0)])
+        # Fused with its reader, a shift along the last axis would keep that from using vectors.
+        values = tiles * part.shape[-1] // grid[2]
+        return fence(lax.pad(part, 0.0, [(0, 0, 0), (0, 0, 0), (values, -values, 0)]))
+
+    return shift(parts[-1], 1), shift(parts[0], -1)
 
 
 def _products(x: Array, kernels: Array) -> Array:
-    """Multiply each of the 6×6 planes by its own matrix."""
-    inputs = kernels.shape[1]
-    x = fence(x.reshape(36, -1, inputs))
-    if inputs > 48:
-        return fence(multiply(x, kernels).reshape(6, 6, -1))
-    # A library call for products this small is mostly overhead. Summing in two levels takes few
-    # operations to compile, and XLA makes one loop of them if the outer has no more than 15 terms.
-    groups = inputs // math.gcd(inputs, 8)
-    pairs = zip(jnp.split(x, groups, 2), jnp.split(kernels, groups, 1), strict=True)
-    sums = sum(values[..., None] * rows[:, None] for values, rows in pairs)
-    return fence(sum(jnp.unstack(sums, axis=2))).reshape(6, 6, -1)
+    """Multiply each of a row's 6×6 planes by its own matrix.
 
-
-def _from_neighbour(rim: Array, grid: Grid, axis: int, distance: int) -> Array:
-    """Give each tile the value of the tile `distance` before it, or 0 at the image's edge."""
-    channels = rim.shape[-1] // math.prod(grid)
-    position = np.indices(grid)[axis + 1].repeat(channels)[None] - distance
-    shift = distance * channels * (1 if axis else grid[2])
-    moved = fence(lax.pad(rim, np.float32(0), [(0, 0, 0), (shift, -shift, 0)]))
-    return jnp.where((position >= 0) & (position < grid[axis + 1]), moved, 0)
+    A library call for products this small is mostly overhead. Summing in two levels takes few
+    operations to compile, and XLA makes one loop of them if the outer has no more than 15 terms.
+    """
+    rows, inputs = len(x), kernels.shape[1]
+    x, groups = fence(x.reshape(rows, 36, -1, inputs)), inputs // math.gcd(inputs, 8)
+    pairs = zip(jnp.split(x, groups, 3), jnp.split(kernels, groups, 1), strict=True)
+    sums = sum(values[..., None] * weights[None, :, None] for values, weights in pairs)
+    return fence(fence(sum(jnp.unstack(sums, axis=3))).reshape(rows, 6, 6, -1))
