@@ -1,6 +1,7 @@
 """Start-up, input rates, memory and several processes, through the command. It needs Linux."""
 
 import argparse
+import itertools
 import os
 import socket
 import subprocess
@@ -57,20 +58,20 @@ def png_folder(folder: Path) -> Path:
     return folder
 
 
-def detector_folder(folder: Path, method: str) -> Path:
-    if not (path := folder / method).exists():
+def detector_folder(folder: Path, method: str, network: str = "resnet20") -> Path:
+    if not (path := folder / f"{network}-{method}").exists():
         train, val = samples.images("cifar10_train", 300)[0], samples.images("cifar10_test", 100)[0]
         settings = {"method": method, "epsilon": 0.00125, "outliers": "synthetic:blur"}
-        ap.fit(samples.classifier("resnet20"), train, val, **settings).save(path)
+        ap.fit(samples.classifier(network), train, val, **settings).save(path)
     return path
 
 
 def startup(folder: Path) -> Rows:
     yield "`advprob --help`", f"{min(finish(launch('--help'))[0] for _ in range(3)):.2f} s"
-    for method in ("one-pass", "advprob"):
-        command = "score", detector_folder(folder, method), array_file(folder, 1)
+    for network, method in itertools.product(samples.CHECKPOINTS, ("one-pass", "advprob")):
+        command = "score", detector_folder(folder, method, network), array_file(folder, 1)
         seconds = [finish(launch(*command))[0] for _ in range(3)]
-        yield f"First score, `{method}`, warm cache", f"{min(seconds[1:]):.1f} s"
+        yield f"First score, `{method}`, {network}, warm cache", f"{min(seconds[1:]):.1f} s"
 
 
 def inputs(folder: Path) -> Rows:
