@@ -60,7 +60,13 @@ class Tiled(Operations):
         return _with_derivative_of(self.buffer[..., : both.shape[-1]], both)
 
     def __call__(self, unit: Unit, x: Planes) -> Planes:
-        return self.units[unit.name].apply(x, self._convolve)
+        folded = self.units[unit.name]
+        if folded.convolution is None or folded.bias is None:
+            return folded.apply(x, self._convolve)
+        # The next transform reads whole planes, and would divide to find each value's channel.
+        y = self._convolve(folded.convolution, x)
+        biases = fence(jnp.tile(folded.bias, (1, y.shape[1])))
+        return (y.reshape(len(y), -1) + biases).reshape(y.shape)
 
     def _convolve(self, convolution: FrozenConvolution, x: Planes) -> Planes:
         kernel, grid = convolution.kernel, self.grid
