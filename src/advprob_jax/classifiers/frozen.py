@@ -80,7 +80,7 @@ class Frozen(Operations):
 
     def for_layers(self, x: Maps, width: int) -> Operations:
         n, rows, columns, _ = x.shape
-        is_narrow = self.hardware.is_cpu and (width <= 16 or width < 2 * self.hardware.lanes)
+        is_narrow = self.hardware.is_cpu and width <= 16
         is_tiled = rows % 4 == columns % 4 == 0 and n * rows * columns >= 16 * self.hardware.lanes
         if is_narrow and is_tiled:
             return Tiled(self.units, (n, rows // 4, columns // 4))
