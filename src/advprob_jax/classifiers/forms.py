@@ -55,12 +55,12 @@ class Direct:
         return (outputs - 1) * self.stride + self.taps
 
     def prepare(self, kernel: np.ndarray) -> np.ndarray:
-        return kernel[0] if self.taps == 1 else kernel
+        return kernel[0, 0] if self.taps == 1 else kernel
 
     def __call__(self, x: Maps, kernel: Array) -> Maps:
         """Convolve `x`, which is already padded."""
         if self.taps == 1:
-            return multiply(x[None], kernel)[0]
+            return multiply(x, kernel)
         return native(x, kernel, self.stride, 0)
 
     def cost(self, p: Problem, hardware: Hardware) -> float:
@@ -197,12 +197,12 @@ class Skipping:
         return -(-outputs // 2) if self.is_pullback else 2 * outputs
 
     def prepare(self, kernel: np.ndarray) -> np.ndarray:
-        return kernel[0]
+        return kernel[0, 0]
 
     def __call__(self, x: Maps, kernel: Array) -> Maps:
         if not self.is_pullback:
-            return multiply(x[None, :, ::2, ::2], kernel)[0]
-        n, h, w, c = (y := multiply(x[None], kernel)[0]).shape
+            return multiply(x[:, ::2, ::2], kernel)
+        n, h, w, c = (y := multiply(x, kernel)).shape
         y = jnp.pad(y[:, :, None], [(0, 0), (0, 0), (0, 1), (0, 0), (0, c)])
         return y.reshape(n, 2 * h, 2 * w, c)
 
@@ -240,8 +240,8 @@ def native(x: Maps, kernel: Array, stride: int, padding: int) -> Maps:
 
 
 def multiply(x: Array, kernel: Array) -> Array:
-    """Multiply the channels of each `x[i]` by the matrix `kernel[i]`."""
-    return (x.reshape(len(x), -1, x.shape[-1]) @ kernel).reshape(*x.shape[:-1], -1)
+    """Multiply the channels of `x` by a matrix, or those of each `x[i]` by `kernel[i]`."""
+    return (x.reshape(*kernel.shape[:-2], -1, x.shape[-1]) @ kernel).reshape(*x.shape[:-1], -1)
 
 
 def _product_cost(hardware: Hardware, count: int, rows: int, inputs: int, outputs: int) -> float:

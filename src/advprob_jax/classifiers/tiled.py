@@ -17,7 +17,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from advprob_jax.classifiers.convolution import FrozenConvolution, flip, linear
-from advprob_jax.classifiers.forms import fence
+from advprob_jax.classifiers.forms import fence, multiply
 from advprob_jax.classifiers.layers import Maps, Operations, Unit, average_pool
 from advprob_jax.classifiers.winograd import winograd
 
@@ -72,7 +72,7 @@ class Tiled(Operations):
         kernel, grid = convolution.kernel, self.grid
         forward, backward = convolution.constant("tiled", jnp.float32, lambda: _prepare(kernel))
         if len(kernel) == 1:
-            return linear(lambda x: _pointwise(x, forward), lambda y: _pointwise(y, backward))(x)
+            return linear(lambda x: multiply(x, forward), lambda y: multiply(y, backward))(x)
         inputs, outputs = kernel.shape[2:]
         return linear(
             lambda x: _spread(x, forward, grid)[..., :outputs],
@@ -97,10 +97,6 @@ def _prepare(kernel: np.ndarray) -> list[np.ndarray]:
         return [kernel[0, 0], kernel[0, 0].T]
     matrices = np.concatenate(_WINOGRAD.square(flip(kernel)))
     return [np.pad(m, [(0, 0), (0, 0), (0, -m.shape[-1] % 8)]) for m in (matrices.mT, matrices)]
-
-
-def _pointwise(x: Planes, matrix: Array) -> Planes:
-    return (x.reshape(-1, len(matrix)) @ matrix).reshape(*x.shape[:-1], -1)
 
 
 @functools.partial(jax.jit, static_argnums=2)  # layers of one shape are traced once
